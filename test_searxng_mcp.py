@@ -1,0 +1,1737 @@
+"""Tests in the order of the module's sections. Tools are called through a real MCP client, against loopback stubs."""
+
+import asyncio
+import base64
+import gzip
+import json
+import os
+import random
+import re
+import shutil
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+import time
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from urllib.parse import parse_qsl
+
+import anyio
+import httpcore
+import httpx
+import mcp
+import pytest
+import trustme
+
+import searxng_mcp
+from searxng_mcp import Config, Document, Failure, HttpConfig, Page, View, html_to_markdown, read_settings, show_page
+
+pytestmark = pytest.mark.anyio
+cases = pytest.mark.parametrize
+
+PROGRAM = [sys.executable, searxng_mcp.__file__]
+PUBLIC = "93.184.216.34"  # what names resolve to in these tests; it is never dialled
+PROSE = "The moon pulls the sea toward it, and the shore sees the water rise and fall twice a day. " * 5
+ARTICLE = f"<title>Tides</title><h1>How tides work</h1><p>{PROSE}</p>"
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Stubs
+# ---------------------------------------------------------------------------------------------------------------------
+
+
+@dataclass
+class Request:
+    method: str
+    target: str
+    headers: dict
+    body: bytes
+
+    @property
+    def path(self):
+        return self.target.partition("?")[0]
+
+    @property
+    def form(self):
+        return dict(parse_qsl(self.body.decode() or self.target.partition("?")[2]))
+
+
+def reply(body="", status=200, type="text/html", **headers):
+    """The bytes of an HTTP response. A dict or a list is sent as JSON."""
+    if isinstance(body, dict | list):
+        body, type = json.dumps(body), "application/json"
+    body = body.encode() if isinstance(body, str) else body
+    headers = {"content_type": type, "content_length": len(body), **headers}
+    lines = [f"{name.replace('_', '-')}: {value}\r\n" for name, value in headers.items() if value is not None]
+    return f"HTTP/1.1 {status} Stub\r\n{''.join(lines)}\r\n".encode() + body
+
+
+async def hang(reader, writer):
+    await reader.read()
+
+
+async def endless(reader, writer):
+    writer.write(reply(content_length=None))
+    while True:
+        writer.write(b"<p>more</p>" * 5000)
+        await writer.drain()
+
+
+async def drip(reader, writer):
+    writer.write(reply(content_length=None))
+    while not reader.at_eof():
+        writer.write(b"x")
+        with anyio.move_on_after(0.02):
+            await reader.read()
+
+
+async def reset(reader, writer):
+    writer.write(reply("<p>half", content_length=1000))
+
+
+class Stub:
+    """An HTTP server. A route is a response, a coroutine that takes over the socket, or a function that picks one."""
+
+    def __init__(self):
+        self.routes, self.requests, self.connections = {}, [], set()
+        self.changed = asyncio.Event()
+
+    async def start(self, tls=None):
+        self.server = await asyncio.start_server(self.connected, "127.0.0.1", 0, ssl=tls, backlog=1024)
+        self.port = self.server.sockets[0].getsockname()[1]
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        return self
+
+    def serve(self, path, *body, **details):
+        self.routes[path] = body[0] if callable(body[0]) else reply(*body, **details)
+
+    async def connected(self, reader, writer):
+        self.connections.add(writer)
+        with suppress(OSError, EOFError):
+            while True:
+                first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+                headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+                body = await reader.readexactly(int(headers.get("content-length", 0)))
+                self.requests.append(request := Request(*first.split()[:2], headers, body))
+                self.changed.set()
+                route = self.routes.get(request.path) or self.routes.get("*") or reply("No such page", 404)
+                if callable(route) and not asyncio.iscoroutinefunction(route):
+                    route = route(request)
+                if callable(route):
+                    await route(reader, writer)
+                    break
+                writer.write(route.partition(b"\r\n\r\n")[0] + b"\r\n\r\n" if request.method == "HEAD" else route)
+                await writer.drain()
+        writer.close()
+        self.connections.discard(writer)
+        self.changed.set()
+
+    async def until(self, condition):
+        with anyio.fail_after(10):
+            while not condition():
+                await self.changed.wait()
+                self.changed.clear()
+
+    async def aclose(self):
+        self.server.close()
+        for writer in self.connections:
+            writer.transport.abort()
+        await self.until(lambda: not self.connections)
+
+
+class World(httpcore.AnyIOBackend):
+    """The network as the server sees it: every public host is the `site` stub, and nothing else can be reached."""
+
+    STUBS = ("site", "searxng", "backup", "markdown_new", "jina", "api")
+
+    def __init__(self, stack):
+        self.stack, self.dialled, self.now = stack, [], 0.0
+        self.names = {"localhost": ["127.0.0.1"], "missing.example": []}
+
+    async def start(self):
+        for name in self.STUBS:
+            setattr(self, name, await self.stack.enter_async_context(aclosing(await Stub().start())))
+        return self
+
+    async def resolve(self, host):
+        if re.fullmatch(r"[\d.]+|0x[\w.]+", host):
+            return [socket.inet_ntoa(socket.inet_aton(host))]
+        return self.names.get(host, [PUBLIC])
+
+    async def connect_tcp(self, host, port, **options):
+        self.dialled.append(host)
+        if host not in (PUBLIC, "127.0.0.1"):
+            raise httpcore.ConnectError("unreachable")
+        return await super().connect_tcp("127.0.0.1", self.site.port if host == PUBLIC else port)
+
+    def config(self, **environ):
+        defaults = {"SEARXNG_URL": self.searxng.url, "SEARXNG_MCP_READERS": "local"}
+        config = read_settings(Config, defaults | {"SEARXNG_MCP_JINA_URL": self.jina.url} | environ)
+        apis = {f"{name}_url": self.api.url for name in ("github_api", "github_raw", "stack_exchange", "arxiv")}
+        apis |= {"wikipedia_url": self.api.url + "/{language}", "markdown_new_url": self.markdown_new.url}
+        return replace(config, resolve=self.resolve, backend=self, clock=lambda: self.now, **apis)
+
+    @asynccontextmanager
+    async def client(self, head_start=5, **environ):
+        server = searxng_mcp.create_server(replace(self.config(**environ), head_start_seconds=head_start))
+        async with mcp.Client(server) as client:
+            yield Caller(client)
+
+
+@dataclass
+class Caller:
+    client: mcp.Client
+
+    async def ok(self, tool, **arguments):
+        result = await self.client.call_tool(tool, arguments)
+        assert not result.is_error, result.content[0].text
+        return result.content[0].text
+
+    async def error(self, tool, **arguments):
+        result = await self.client.call_tool(tool, arguments)
+        assert result.is_error, result.content[0].text
+        assert "internal error" not in result.content[0].text
+        return result.content[0].text
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def world():
+    async with AsyncExitStack() as stack:
+        yield await World(stack).start()
+
+
+@pytest.fixture
+async def call(world):
+    async with world.client() as caller:
+        yield caller
+
+
+@pytest.fixture
+async def tiers(world):
+    """A client with all three readers, each of which works."""
+    world.site.serve("*", ARTICLE)
+    world.markdown_new.serve("/", {"success": True, "title": "Tides", "content": PROSE})
+    world.jina.serve("/", jina_reply(PROSE))
+    async with world.client(head_start=0.25, SEARXNG_MCP_READERS="", JINA_API_KEY="jina-secret") as caller:
+        yield caller
+
+
+def jina_reply(content, **more):
+    return {"code": 200, "status": 20000, "data": {"title": "Tides", "content": content, **more}}
+
+
+def hit(number, **more):
+    url = f"http://site.example/{number}"
+    return {"url": url, "title": f"Title {number}", "content": "Snippet", "engines": ["alpha"], "score": 1, **more}
+
+
+def results(*hits, **more):
+    lists = ("answers", "corrections", "infoboxes", "suggestions", "unresponsive_engines")
+    return {"query": "tides", "results": list(hits), **{name: [] for name in lists}, **more}
+
+
+def closed_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def body_of(text):
+    return text.partition("\n\n")[2]
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Config
+# ---------------------------------------------------------------------------------------------------------------------
+
+
+@cases(
+    ("environ", "name", "expected"),
+    [
+        ({"SEARXNG_URL": "a:1, https://b/x/search/?q=%s"}, "instances", ("http://a:1/", "https://b/x/")),
+        ({"SEARXNG_URL": '["http://a"]', "SEARXNG_BASE_URL": "http://b"}, "instances", ("http://a/",)),
+        ({"SEARXNG_URL": " ", "SEARXNG_BASE_URL": '"http://b"'}, "instances", ("http://b/",)),
+        ({"SEARXNG_TIMEOUT_MS": "1500"}, "search_timeout_seconds", 1.5),
+        ({"SEARXNG_MCP_READERS": "Jina, local,"}, "readers", ("jina", "local")),
+        ({"FETCH_MAX_BYTES": "20,000\r"}, "max_chars", 20000),
+        ({"GITHUB_TOKEN": "ambient"}, "github_token", ""),
+        ({"HTTP_PORT": "not read over stdio"}, "transport", "stdio"),
+    ],
+)
+def test_settings_are_read_as_people_write_them(environ, name, expected):
+    assert getattr(read_settings(Config, environ), name) == expected
+
+
+@cases(
+    ("name", "value"),
+    [
+        ("SEARXNG_URL", "ftp://bo:hunter2@host"),
+        ("SEARXNG_URL", "http://bo:12/hunter2@host"),
+        ("SEARXNG_URL", "http://host:99999"),
+        ("SEARXNG_HEADERS", '{"A": "hunter2\\r\\nB: c"}'),
+        ("SEARXNG_TIMEOUT_SECONDS", "nan"),
+        ("SEARXNG_MCP_READERS", "locl"),
+        ("SEARXNG_MCP_READERS", "[]"),
+        ("SEARXNG_MCP_ALLOW_NETWORKS", "lan"),
+        ("JINA_API_KEY_FILE", "/no/hunter2"),
+        ("SSL_CERT_FILE", "/no/such/file"),
+    ],
+)
+def test_bad_setting_is_named_and_its_value_is_not(name, value):
+    with pytest.raises(ValueError, match=f"^{name} takes .*$") as error:
+        read_settings(Config, {name: value})
+    assert "hunter2" not in str(error.value)
+
+
+def test_secret_is_read_from_a_file_saved_on_windows(tmp_path):
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbfhunter2\r\n")
+    settings = read_settings(HttpConfig, {"SEARXNG_MCP_TOKEN_FILE": str(tmp_path / "token")})
+    assert settings.token == "hunter2"
+    assert "hunter2" not in repr(settings)
+
+
+@pytest.mark.skipif(bool(searxng_mcp.importlib.util.find_spec("socksio")), reason="socksio is installed")
+def test_socks_proxy_without_socksio_names_the_fix():
+    with pytest.raises(ValueError, match=r"ALL_PROXY .*--with socksio"):
+        read_settings(Config, {"ALL_PROXY": "socks://127.0.0.1:1080"})
+
+
+def test_reference_lists_the_settings_and_tools_of_the_code():
+    root = Path(__file__).parent
+    reference = (root / "docs" / "reference.md").read_text()
+    sections = dict(re.findall(r"^#+ `?(.*?)`?\n(.*?)(?=^#|\Z)", reference, re.M | re.S))
+    names = {name for row in fields(Config) + fields(HttpConfig) for name in row.metadata.get("names", ())}
+    rows = "\n".join(re.findall(r"^\|.*", sections["Settings"] + sections["HTTP settings"], re.M))
+    assert set(re.findall(r"`([A-Z]+_[A-Z_]+)`", rows)) == set(map(str.upper, names))
+    for name in Config().tools:
+        assert re.findall(r"^\| `(\w+)`", sections[name], re.M) == list(searxng_mcp.TOOLS[name].parameters)
+    assert set(re.findall(r"^\| `(\w+)`", sections["Other tool names"], re.M)) == set(searxng_mcp.TOOL_NAMES[3:])
+    assert tuple(searxng_mcp.TOOLS) == searxng_mcp.TOOL_NAMES
+    assert f'version = "{searxng_mcp.__version__}"' in (root / "pyproject.toml").read_text()
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# HTML to Markdown
+# ---------------------------------------------------------------------------------------------------------------------
+
+MARKUP = {
+    "permalink": (
+        '<h2>Use<a class="headerlink" href="#use">¶</a></h2><h3><a href="#x">#</a>C #</h3>',
+        "## Use\n\n### C \\#",
+    ),
+    "lists": ("<ol start=9><li>a<ul><li>b</ul><li><p>c<p>d</ol>", "9. a\n   - b\n10. c\n\n    d"),
+    "misplaced sublist": ("<ul><li>a</li><ul><li>b</li></ul></ul>", "- a\n  - b"),
+    "quote": ("<blockquote><p>a<p>b</p><footer>Ann</footer></blockquote>", "> a\n>\n> b\n>\n> Ann"),
+    "definitions": ("<dl><dt>Ebb<dd>Falling water</dl>", "**Ebb**\n\nFalling water"),
+    "signature": ('<h2>API</h2><dl><dt id="m.f"><b>m.f</b>(<em>x</em>)<dd>Does.</dl>', "## API\n\n### m.f(x)\n\nDoes."),
+    "details": ("<details><summary>Why?</summary>Gravity.</details>", "**Why?**\n\nGravity."),
+    "figure": (
+        '<figure><img src="a.png" alt="A low tide"><img src="b.png" alt="b.png"><figcaption>Dawn</figcaption></figure>',
+        "![A low tide](http://h/d/a.png)\n\nDawn",
+    ),
+    "code": (
+        '<pre><code class="language-py">if a:\n\n\tb &lt; 1</code><button>Copy</button></pre>',
+        "```py\nif a:\n\n\tb < 1\n```",
+    ),
+    "code with backticks": ("<pre>```\nx</pre><code>a`b</code>", "````\n```\nx\n````\n\n``a`b``"),
+    "code in a list": ("<ul><li>Run<pre>a\n  b</pre></ul>", "- Run\n\n  ```\n  a\n    b\n  ```"),
+    "code in line elements": ("<pre><div>a</div><div> b</div></pre>", "```\na\n b\n```"),
+    "gutter column": (
+        '<div class="highlight-c"><table><tr><td class="linenos"><pre>1\n2</pre><td><pre>a\nb</pre></table></div>',
+        "```c\na\nb\n```",
+    ),
+    "gutter spans": (
+        '<pre class="line-numbers"><span class="lineno">1</span>a\n<span class="ln">2</span>b</pre>',
+        "```\na\nb\n```",
+    ),
+    "table": (
+        "<table><caption>T</caption><tr><th>a<th>b<th>c<tr><td rowspan=2>x|y<td colspan=2>z<tr><td>1<td>2<br>3</table>",
+        "T\n\n| a | b | c |\n| --- | --- | --- |\n| x\\|y | z |\n| x\\|y | 1 | 2<br>3 |",
+    ),
+    "vast spans": (
+        "<table><tr><th colspan=1000000000>a<th>b<tr><td rowspan=1000000000>c</table>",
+        "| a | b |\n| --- | --- |\n| c |",
+    ),
+    "layout table": ("<table><tr><td><p>a<td><p>b</table>", "a\n\nb"),
+    "links": (
+        '<base href="/b/"><p>See <a href="x y(1">[one]</a>, <a href="JavaScript:f()">two</a> <a href="data:,">3</a>',
+        "See [\\[one\\]](http://h/b/x%20y%281), two 3",
+    ),
+    "card": ('<a href="/x"><h3>Title</h3><p>Text</p></a>', "### [Title](http://h/x)\n\nText"),
+    "link after a bang": ('Go!<a href="/x">here</a>', "Go\\![here](http://h/x)"),
+    "scripts": ("10<sup>6</sup> H<sub>2</sub>O 1<sup>st</sup> x<sup>n+1</sup>", "10^6 H_2O 1st x^(n+1)"),
+    "digits after a power": ("2<sup>3</sup>4", "2^(3)4"),
+    "mathml": ("<math><mfrac><mi>a</mi><msup><mi>b</mi><mn>2</mn></msup></mfrac></math>", "$\\frac{a}{{b}^{2}}$"),
+    "katex": (
+        '<span class="katex"><span class="katex-mathml"><math><semantics><mi>x</mi><annotation '
+        'encoding="application/x-tex">x_1</annotation></semantics></math></span><span class="katex-html">x1</span></span>',
+        "$x_1$",
+    ),
+    "mathjax": (
+        '<span class="MathJax_Preview">y</span><script type="math/tex">y^2</script> <span class="math">\\(a*b\\)</span>',
+        "$y^2$ $a*b$",
+    ),
+    "mathjax 3": (
+        '<mjx-container class="MathJax"><mjx-math>z</mjx-math><math><mi>z</mi></math></mjx-container>',
+        "$z$",
+    ),
+    "displayed tex": ('<div class="math notranslate">\\[a_{1}\\\\b\\]</div>', "$a_{1}\\\\b$"),
+    "plain names": ("<p>my_var_name, my_<wbr>var, 2 * 3, a < b, C:\\dir", "my_var_name, my_var, 2 * 3, a < b, C:\\dir"),
+    "lookalikes": ("<p># a<p>```<p>1. b<p>c<br>---", "\\# a\n\n\\`\\`\\`\n\n1\\. b\n\nc  \n\\---"),
+    "emphasis": ("<b>a </b>b <i>c</i><i>d</i> <b>e:</b>f <del>$5</del>", "**a** b *cd* e:f ~~$5~~"),
+    "hidden": (
+        '<p>a<span hidden>x</span>\U000e0041</p><div style="color:red; DISPLAY: none">y</div><p class="hidden">z</p>',
+        "a",
+    ),
+    "tabs": (
+        '<div role="tabpanel" hidden>a</div><button aria-controls="p">b</button><p id="p" hidden>c',
+        "a\n\nb\n\nc",
+    ),
+    "streamed": ('<p>Loading</p><div hidden id="S:1"><p>a</p></div>', "Loading\n\na"),
+    "after the end": ("<body><p>a</body>b</html><p>c\x01d\x0ce<embed>f", "ab\n\ncd ef"),
+    "declaration": ('<?xml version="1.0" encoding="latin-1"?><p>é \ud83d', "é ?"),
+    "nothing": ("<!-- -->", ""),
+}
+
+
+@cases("name", MARKUP)
+def test_markup_becomes_exact_markdown(name):
+    html, markdown = MARKUP[name]
+    assert html_to_markdown(html, "http://h/d/p") == markdown
+
+
+LINKS = "".join(f'<li><a href="/{number}">Clutter {number}</a>' for number in range(20))
+POSTS = "".join(
+    f'<div class="comment"><div class="author"><a href="/u">Keep{name}</a><dl><dt>Clutter<dd>9</dl></div><p>{PROSE}</div>'
+    for name in ("Ann", "Bo", "Ann")
+)
+TEASERS = '<div><h3><a href="/x">Clutter</a></h3><p>A line about it, which goes on for some words.</p></div>' * 3
+TWIN = f"<div><h2>Keep</h2><p>{PROSE}</p></div>"
+SELECTION = {
+    "chrome": f"<nav>{LINKS}</nav><p>Keep {PROSE}<footer>Clutter {PROSE}</footer><div id=cookie-box>Clutter</div>",
+    "short page": f"<nav>Clutter {PROSE}</nav><main>Keep</main><footer>Clutter</footer>",
+    "named clutter": f'<p>Keep {PROSE}</p><div class="relatedPosts">Clutter</div><aside>Clutter</aside>',
+    "link list": f"<p>Keep {PROSE * 3}</p><div><ul>{LINKS}</ul></div>",
+    "list that the text leads to": f'<p>{PROSE}</p><ul><li><a href="/a">Keep</a></ul>',
+    "unlucky wrapper": f'<div class="sidebar-layout"><form><p>Keep {PROSE}</form></div><div class="share">Clutter</div>',
+    "wrapper named footer": f'<h1>Keep</h1><div class="bodyAndFooter"><p>Keep {PROSE}</div>',
+    "topical id": f'<p>{PROSE}</p><section id="cookies"><h2>Cookies</h2><p>Keep</section>',
+    "topical class": f'<p>{PROSE}</p><div class="post tag-cookies">Keep</div>',
+    "named link in a sentence": f'<div>{PROSE}<a class="popup" href="/x">Keep</a></div>',
+    "ingredients": f'<aside class="recipe-ingredients"><ul><li><a href="/flour">Keep</a>, 1 kg of it</ul></aside><p>{PROSE}',
+    "spelt-out link": f'<p>{PROSE}</p><div><a href="http://h/x">http://h/x/Keep</a></div>',
+    "comments that dwarf the post": "<p>Keep</p>"
+    + "".join(f'<div class="comment">Keep {n} {PROSE}</div>' for n in range(3)),
+    "note": f'<p>{PROSE}</p><aside class="note">Keep</aside>',
+    "lead": f"<div><h1>Keep</h1><p>Keep {PROSE[:110]}</div><div class=a><p>{PROSE * 9}</div><div>Clutter</div>",
+    "paragraph beside a long part": f"<p>Keep</p><div><p>{PROSE * 50}</div><h2>Keep</h2>",
+    "marketing copy": f'<p>{PROSE}</p><p class="hero-copy">Keep</p><p class="hidden md:block">Keep</p>',
+    "sections": f"<section><p>Keep {PROSE}</section><section><p>Keep {PROSE * 9}</section>",
+    "comments under an article": f'<article><p>Keep {PROSE}</article><div id="comments"><p>Clutter {PROSE}</div>',
+    "teasers": f"<p>Keep {PROSE * 3}</p><div>{TEASERS}</div>",
+    "listing": f"<h1>Keep</h1><div>{TEASERS.replace('Clutter', 'Keep')}</div>",
+    "thread": f'<script type="application/ld+json">{{"@type": "DiscussionForumPosting"}}</script><h1>Keep</h1>{POSTS}',
+    "thread in noscript": f'<div id="app"></div><noscript><h1>Keep</h1><p>Keep {PROSE}</noscript>',
+    "unveiled page": f'<nav>Clutter</nav><div style="display:none"><h1>Keep</h1><p>{PROSE}</div>',
+    "long hidden text": f"<h1>Keep</h1><p>Keep</p><div hidden>Clutter {PROSE * 3}</div>",
+    "accordion": f'<p>{PROSE}</p><div class="faq-item"><button>Keep?</button><div hidden>Keep</div></div>',
+    "only in JSON-LD": '<div id="app"></div><script type="application/ld+json">'
+    + json.dumps({"@type": "Recipe", "recipeIngredient": ["Keep"], "recipeInstructions": [{"text": f"Keep {PROSE}"}]})
+    + "</script>",
+}
+
+
+@cases("name", SELECTION)
+def test_content_is_kept_and_clutter_is_not(name):
+    markdown = html_to_markdown(SELECTION[name], "http://h/p")
+    assert markdown.count("Keep") == SELECTION[name].count("Keep")
+    assert "Clutter" not in markdown
+
+
+def test_thread_keeps_signed_posts_without_repeating_quoted_ones():
+    sign = '<div class="post-signature"><a href="/users/1">Ann</a></div>'
+    html = f'<div><p>{PROSE}</p>{sign}</div><div><blockquote class="quote">{PROSE}</blockquote><p>Yes.</p>{sign}</div>'
+    blocks = html_to_markdown(html, "http://forum.example/").split("\n\n")
+    assert blocks == [
+        PROSE.strip(),
+        "[Ann](http://forum.example/users/1)",
+        "Yes.",
+        "[Ann](http://forum.example/users/1)",
+    ]
+
+
+def test_twin_for_another_screen_is_read_once():
+    assert html_to_markdown(f"<p>{PROSE}</p>{TWIN}{TWIN}").count("Keep") == 1
+
+
+@cases(
+    "opening",
+    ["<div>", "<p><span>", "<blockquote>", "<ul><li>", "<table><tr><td>", "<b>", "<a href=x><div>", "<dl><dd>"],
+)
+def test_deep_nesting_keeps_every_word_in_order(opening):
+    markdown = html_to_markdown("".join(f"{opening}w{number} " for number in range(3000)))
+    assert re.findall(r"w(\d+)", markdown) == list(map(str, range(3000)))
+    assert len(markdown) < 300_000
+
+
+def test_page_built_to_be_slow_is_finished_or_refused():
+    assert html_to_markdown(f"<p {' '.join(f'a{number}=1' for number in range(100_000))}>text") == "text"
+    with pytest.raises(Failure, match="nested too deeply"):
+        html_to_markdown("<div>" * 100_000 + "</b>" * 100_000)
+
+
+def tag_soup(rng):
+    tags = sorted(searxng_mcp.BLOCKS | searxng_mcp.UNSEEN | set(searxng_mcp.INLINE_WRITERS) | {"span", "time", "msup"})
+    attributes = ["", "", "hidden", "href=//[", "href=/x", "class=nav", "class=math", "id=a", "colspan=0", "rowspan=3"]
+    attributes += ["type=application/ld+json", "type=math/tex", "start=-1", "alt='a b' src=x", "aria-controls"]
+    texts = ["a b", " ", "\n", "\0", "*", "`", "|", "[", "&#1;", "\\", "{}", PROSE]
+    return "".join(
+        rng.choice([f"<{rng.choice(tags)} {rng.choice(attributes)}>", f"</{rng.choice(tags)}>", rng.choice(texts)])
+        for _ in range(rng.randrange(150))
+    )
+
+
+def test_any_tag_soup_converts():
+    rng = random.Random(1)
+    for _ in range(1500):
+        assert "\0" not in html_to_markdown(tag_soup(rng), "http://h/")
+
+
+def test_paragraphs_read_back_as_the_same_text_in_commonmark():
+    parser = pytest.importorskip("markdown_it").MarkdownIt("commonmark").enable(["table", "strikethrough"])
+    marks = [*"#*_`~[]()<>!|-+=&;:\\.1a  ", "word", "amp", "---", "```", "http://", "my_name", "__"]
+    rng = random.Random(2)
+    for _ in range(1500):
+        texts = [" ".join("".join(rng.choices(marks, k=rng.randrange(1, 9))).split()) or "a" for _ in range(4)]
+        a, b, c, d = map(searxng_mcp.escape_html, texts)
+        inline = rng.choice(["b", "i", "code", "a href=/x", "span"])
+        markdown = html_to_markdown(
+            f"<p>{a}<br>{b}</p><p>word <{inline}>{c}</{inline.split()[0]}> {d}</p>", "http://h/"
+        )
+        tokens = parser.parse(markdown)
+        assert [token.type for token in tokens[::3]] == ["paragraph_open"] * 2, markdown
+        read = [
+            "".join(part.content or "\n" * ("break" in part.type) for part in token.children) for token in tokens[1::3]
+        ]
+        assert read == [f"{texts[0]}\n{texts[1]}", f"word {texts[2]} {texts[3]}"], markdown
+
+
+async def test_header_gives_title_url_reader_author_and_date(world, call):
+    record = {"@graph": [{"@type": "Article", "author": [{"name": "Ann"}], "datePublished": "2026-03-04T05:06:07Z"}]}
+    world.site.serve("/old", "", 301, location="/new")
+    world.site.serve("/new", f'<script type="application/ld+json">{json.dumps(record)}</script>{ARTICLE}')
+    text = await call.ok("read_url", url="http://site.example/old")
+    assert text.startswith(
+        "Title: Tides\nURL: http://site.example/new\nReader: local | Author: Ann | Published: 2026-03-04\n"
+    )
+
+
+async def test_full_page_skips_the_selection(world, call):
+    world.site.serve("/", f"<nav>Menu</nav><p hidden>Secret</p>{ARTICLE}")
+    assert "Menu" not in await call.ok("read_url", url="http://site.example/")
+    assert body_of(await call.ok("read_url", url="http://site.example/", full_page=True)).startswith("Menu\n\n# How")
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Page views
+# ---------------------------------------------------------------------------------------------------------------------
+
+MANUAL = f"""# Manual
+
+See [the site](http://h/a_(b)) and `[x](y)`.
+
+## 1. Install
+
+```sh
+# not a heading
+
+pip install [x](y)
+```
+
+### Examples
+
+Install example.
+
+Usage
+-----
+
+{PROSE}
+
+### Examples
+
+Usage example.
+
+### `LIMIT` Clause
+
+Caps the rows.
+
+itertools.groupby(_iterable_)[¶](http://h#x)
+
+Groups runs.
+
+itertools.islice(_iterable_)
+
+Slices.
+"""
+
+
+def view(markdown=MANUAL, max_chars=15000, **options):
+    text = show_page(Page("http://h/", "local", Document(markdown), "Manual"), View(**options), max_chars)
+    assert len(text) <= max_chars
+    return body_of(text)
+
+
+def test_outline_gives_sizes_and_skips_comments_in_code():
+    assert view("# A\n\n```\n# no\n```\n\n## B\n\nb\n\n# C\n", read_headings=True).splitlines()[1:] == [
+        "# A (28)",
+        "## B (9)",
+        "# C (4)",
+    ]
+
+
+@cases(
+    ("options", "start", "end"),
+    [
+        ({"section": "INSTALL"}, "## 1. Install", "Install example."),
+        ({"section": "## usage"}, "Usage\n---", "Slices."),
+        ({"section": "limit clause"}, "### `LIMIT`", "Slices."),
+        ({"section": "groupby()"}, "itertools.groupby", "Groups runs."),
+        ({"section": "Usage > Examples"}, "### Examples", "Usage example."),
+        ({"fragment": "limit-clause"}, "### `LIMIT`", "Slices."),
+        ({"fragment": "more_itertools.groupby"}, "itertools.groupby", "Groups runs."),
+        ({"fragment": "nowhere"}, "# Manual", "Slices."),
+        ({"paragraph_range": (4, 4)}, "```sh", "[x](y)\n```"),
+        ({"section": "install", "paragraph_range": (3, None)}, "### Examples", "Install example."),
+        ({"section": "install", "offset": MANUAL.index("### Ex")}, "### Examples", "Install example."),
+        ({"section": "groupby", "offset": 10}, "groupby(", "Groups runs."),
+    ],
+)
+def test_view_selects_its_part(options, start, end):
+    assert view(**options).startswith(start)
+    assert view(**options).endswith(end)
+
+
+@cases(
+    ("options", "message"),
+    [
+        ({"section": "Instal"}, "nearest are: 1. Install"),
+        ({"offset": 9999}, "past the end"),
+        ({"paragraph_range": (99, None)}, "only 16 paragraphs"),
+    ],
+)
+def test_view_of_nothing_is_an_error(options, message):
+    with pytest.raises(Failure, match=message):
+        view(**options)
+
+
+def test_links_false_keeps_the_text_and_the_code():
+    assert "See the site and `[x](y)`." in view(links=False)
+    assert "pip install [x](y)" in view(links=False)
+
+
+def random_markdown(rng):
+    numbers = iter(range(10**6))
+
+    def words(most):
+        return " ".join(f"w{next(numbers)}" for _ in range(rng.randrange(1, most)))
+
+    def lines(prefix):
+        return "".join(f"{prefix}{words(9)}\n" for _ in range(rng.randrange(1, 60)))
+
+    kinds = [
+        lambda: f"{'#' * rng.randrange(1, 5)} {words(5)}",
+        lambda: words(300),
+        lambda: f"```py\n{lines('# ')}\n{lines('  ')}```",
+        lambda: f"- {words(4)}\n\n  ~~~\n{lines('  ')}  ~~~",
+        lambda: f"| a |\n|---|\n{lines('| ')}".strip(),
+    ]
+    return "\n\n".join(rng.choice(kinds)() for _ in range(rng.randrange(1, 25)))
+
+
+def test_following_the_hints_yields_the_page_once_with_no_fence_left_open():
+    rng = random.Random(3)
+    for _ in range(120):
+        markdown, max_chars, offset, seen = random_markdown(rng), rng.choice([500, 700, 2000]), 0, []
+        while offset is not None:
+            text, _, hint = view(markdown, max_chars, offset=offset).partition("\n\n[Cut")
+            assert all(fence.closed for fence in Document(text).fences)
+            seen += re.findall(r"w\d+", text)
+            offset = int(re.search(r"offset=(\d+)", hint)[1]) if hint else None
+        assert seen == re.findall(r"w\d+", markdown)
+
+
+def test_any_word_is_found_within_any_budget():
+    rng = random.Random(4)
+    for _ in range(120):
+        markdown = random_markdown(rng)
+        word = rng.choice(re.findall(r"w\d+", markdown))
+        text = view(re.sub(rf"{word}\b", "lighthouse", markdown), rng.choice([500, 900, 4000]), query="lighthouses")
+        assert "lighthouse" in text
+        assert all(fence.closed for fence in Document(text).fences)
+
+
+def test_cut_first_page_shows_the_sections_ahead():
+    markdown = "\n\n".join(f"## Part {number}\n\n{PROSE}" for number in range(9))
+    assert view(markdown, 1500).endswith("Part 7; Part 8]")
+    assert "Sections ahead" not in view(markdown, 1500, offset=500)
+
+
+def test_long_outline_can_be_paged():
+    markdown = "\n\n".join(f"## Part {number}" for number in range(100))
+    first = view(markdown, 500, read_headings=True)
+    offset = int(re.search(r"offset=(\d+)", first)[1])
+    assert f"\n## Part {first.count('## ')} " in view(markdown, 500, read_headings=True, offset=offset)[:60]
+
+
+FILLER = "\n\n".join(f"## Part {number}\n\n{PROSE}" for number in range(30))
+
+
+@cases(
+    ("query", "answer"),
+    [
+        ("who tended lighthouses?", "The lighthouse was tended by Ann."),
+        ("Leuchtturm Warter", "Der Leuchtturmwärter hieß Ann."),
+        ("灯塔是谁建造的", "这座灯塔由安妮建造于一九零零年。"),
+        ("ใครสร้างประภาคาร", "แอนเป็นผู้สร้างประภาคารแห่งนี้"),
+        ("प्रकाशस्तंभ किसने बनाया", "ऐन ने यह प्रकाशस्तंभ बनाया था।"),
+        ("من بنى المنارة", "بَنَت آن المَنارة القديمة."),
+        ("кто построил маяк", "Этот маяк построила Анна."),
+        ("ποιος έχτισε τον φάρο", "Η Άννα έχτισε τον ΦΑΡΟ."),
+        ("등대는 누가 지었나", "이 등대는 앤이 지었다."),
+    ],
+)
+def test_question_finds_its_passage_in_any_script(query, answer):
+    markdown = f"# Coast\n\n{FILLER}\n\n## Lights\n\n{answer}\n\n{FILLER}"
+    label = f"[… Coast > Lights | offset={markdown.index('## Lights')}]"
+    assert view(markdown, query=query) == f"{label}\n## Lights\n\n{answer}"
+
+
+def test_passages_keep_code_whole_and_rows_under_their_header():
+    code = "```\n" + "x = 1\n" * 300 + "lighthouse()\n```"
+    table = "| Port | Depth |\n| --- | --- |\n" + "| Elsewhere | 1 |\n" * 300 + "| Zanzibar | 9 |"
+    assert code in view(f"{FILLER}\n\n{code}\n\n{table}", query="lighthouse")
+    assert re.search(r"\]\n\| Port \| Depth \|\n.*Zanzibar", view(f"{FILLER}\n\n{table}", query="zanzibar"), re.S)
+
+
+def test_question_with_no_match_gives_the_outline():
+    assert view(query="quantum chromodynamics").startswith("No passage matches the query. Sections")
+    assert view(query="groups", section="install").startswith("No passage matches")
+
+
+async def test_views_share_one_download_and_a_fragment_says_that_it_chose(world, call):
+    world.site.serve("/a.md", MANUAL, type="text/plain")
+    assert "#fragment" in await call.ok("read_url", url="http://site.example/a.md#usage")
+    assert "Groups runs" in await call.ok("read_url", url="http://site.example/a.md#usage", query="groups")
+    assert body_of(await call.ok("read_url", url="http://site.example/a.md", paragraph_range="1")) == "# Manual"
+    assert [request.target for request in world.site.requests] == ["/a.md"]
+
+
+@cases(
+    ("body", "type", "expected"),
+    [
+        ("<p>潮汐①".encode("cp932"), "text/html; charset=Shift_JIS", "潮汐①"),
+        ('<title>я</title><meta charset="windows-1251"><p>Прилив'.encode("cp1251"), "text/html", "Прилив"),
+        (b'<meta http-equiv=content-type content="text/html; charset=iso-8859-1"><p>\x93a\x94', "text/html", "“a”"),
+        ("\ufeff<meta charset=koi8-r><p>é".encode(), "text/html; charset=latin1", "é"),
+        ("<p>é".encode("utf-16"), "text/html", "é"),
+        ("<!-- <meta charset=koi8-r> --><meta charset=utf-16><p>é".encode(), "text/html; charset=punycode", "é"),
+        (b"<p>caf\xe9", "text/html", "caf\ufffd"),
+        (b"<!DOCTYPE html><p>a", None, "a"),
+        (b'{"id": 9007199254740993,\r\n "a": 1.10}\n', "application/json", '{"id": 9007199254740993,\r\n "a": 1.10}\n'),
+        (b"  # comment\n<b>x</b>", "text/x-python", "  # comment\n<b>x</b>"),
+        (b"---\ntitle: T\n---\n\n# Offered", "text/markdown", "# Offered"),
+    ],
+)
+async def test_body_is_read_as_it_declares_itself(world, call, body, type, expected):
+    world.site.serve("/", body, type=type)
+    assert body_of(await call.ok("read_url", url="http://site.example/")) == expected
+    assert world.site.requests[0].headers["accept"].startswith("text/markdown")
+
+
+def pdf(*pages):
+    streams = [f"BT /F1 12 Tf 20 700 Td ({text}) Tj ET" if text else "" for text in pages]
+    kids = " ".join(f"{4 + 2 * index} 0 R" for index in range(len(pages)))
+    objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>"]
+    objects.append("<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>")
+    for stream in streams:
+        page = f"/Parent 2 0 R/MediaBox[0 0 600 800]/Resources<</Font<</F1 3 0 R>>>>/Contents {len(objects) + 2} 0 R"
+        objects += [f"<</Type/Page{page}>>", f"<</Length {len(stream)}>>\nstream\n{stream}\nendstream"]
+    body = "".join(f"{number} 0 obj\n{text}\nendobj\n" for number, text in enumerate(objects, 1))
+    return f"%PDF-1.4\n{body}trailer\n<</Root 1 0 R>>\n%%EOF".encode()
+
+
+LOCK = f"/Encrypt<</Filter/Standard/V 1/R 2/P -1/O({'o' * 32})/U({'u' * 32})>>/ID[(a)(a)]/Root".encode()
+
+
+async def test_pdfs_are_read_at_once_with_a_heading_for_each_page(world, call):
+    world.site.serve("*", pdf("First", "# Second"), type="application/octet-stream")
+    text = await call.ok("read_urls", urls=[f"http://site.example/{n}" for n in range(10)], section="page 2")
+    assert text.count("## Page 2\n\n\\# Second") == 10
+    assert "First" not in text
+
+
+@cases(
+    ("body", "type", "cause"),
+    [
+        (pdf(""), "application/pdf", "OCR"),
+        (pdf("a")[:60], "application/pdf", "cut off"),
+        (pdf("a").replace(b"/Root", LOCK), "application/pdf", "password"),
+        (b"\x89PNG", "image/png", "binary file (image/png)"),
+        (b"PK\x03\x04\0\0", "application/octet-stream", "binary file"),
+        (b"\x1f\x8b\x08\0\0", "text/html", "binary file"),
+        ("", "text/html", "blank"),
+        ("<nav>Home</nav><div id=root></div>", "text/html", "full_page"),
+        ("<noscript>You need to enable JavaScript to run this app.</noscript>", "text/html", "JavaScript"),
+        ("<title>Just a moment...</title><p>Wait", "text/html", "browser check"),
+        ("<title>404 Not Found</title><p>Sorry", "text/html", "error page"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_what_is_not_a_page_is_refused_with_its_cause(world, call, body, type, cause):
+    world.site.serve("/", body, type=type)
+    assert cause in await call.error("read_url", url="http://site.example/")
+
+
+async def test_page_about_errors_is_a_page(world, call):
+    world.site.serve("/", f"<h1>404 Not Found</h1><p>Just a moment. {PROSE * 2}")
+    assert "404 Not Found" in await call.ok("read_url", url="http://site.example/")
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Cache
+# ---------------------------------------------------------------------------------------------------------------------
+
+
+async def test_identical_calls_share_a_request_until_it_expires(world, call):
+    world.searxng.serve("/search", results(hit(1)))
+    await asyncio.gather(*(call.ok("search", query="tides", max_results=count) for count in range(1, 6)))
+    await call.ok("search", query="tides", format="json")
+    assert len(world.searxng.requests) == 1
+    world.now += 301
+    await call.ok("search", query="tides")
+    assert len(world.searxng.requests) == 2
+
+
+async def test_cache_can_be_turned_off(world):
+    world.site.serve("/", ARTICLE)
+    async with world.client(SEARXNG_MCP_CACHE_SECONDS="0") as call:
+        await call.ok("read_url", url="http://site.example/")
+        await call.ok("read_url", url="http://site.example/")
+    assert len(world.site.requests) == 2
+
+
+def test_cache_drops_the_oldest_to_stay_in_its_size():
+    cache = searxng_mcp.Cache(Config())
+    for key in "abc":
+        cache.store(key, key, 30_000_000)
+    assert list(cache.entries) == ["b", "c"]
+
+
+async def test_cancelling_stops_a_download_only_when_nobody_else_waits(world, call):
+    world.site.serve("*", hang)
+    first = asyncio.create_task(call.ok("read_urls", urls=["http://site.example/a", "http://site.example/b"]))
+    second = asyncio.create_task(call.ok("read_urls", urls=["http://site.example/b", "http://site.example/c"]))
+    await world.site.until(lambda: len(world.site.requests) == 3)
+    first.cancel()
+    await world.site.until(lambda: len(world.site.connections) == 2)
+    assert not second.done()
+    second.cancel()
+    await world.site.until(lambda: not world.site.connections)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Guarded HTTP
+# ---------------------------------------------------------------------------------------------------------------------
+
+
+def test_only_public_addresses_are_judged_public():
+    private = """127.0.0.1 10.0.0.1 169.254.169.254 100.64.0.1 0.0.0.0 198.18.0.1 224.0.0.1 192.0.0.100 ::1 :: fd00::1
+        fe80::1 fec0::1 ::ffff:127.0.0.1 ::ffff:100.64.0.1 64:ff9b::7f00:1 2002:7f00:1:: ::127.0.0.1 ff02::1"""
+    assert not any(map(searxng_mcp.is_public, private.split()))
+    assert all(map(searxng_mcp.is_public, [PUBLIC, "2606:4700::1", f"::ffff:{PUBLIC}", f"64:ff9b::{PUBLIC}"]))
+
+
+@cases(
+    "host", ["127.0.0.1", "localhost", "2130706433", "0x7f.1", "127.1", "[::1]", "[::ffff:127.0.0.1]", "mixed.example"]
+)
+async def test_private_host_is_refused_with_nothing_sent(world, tiers, host):
+    world.names["mixed.example"] = [PUBLIC, "127.0.0.1"]
+    assert "SEARXNG_MCP_ALLOW_NETWORKS" in await tiers.error("read_url", url=f"http://{host}:{world.api.port}/")
+    assert world.dialled == []
+
+
+@cases("how", ["header", "meta"])
+async def test_redirect_to_a_private_host_is_refused(world, call, how):
+    refresh = f'<meta http-equiv="refresh" content="0;url={world.api.url}">'
+    world.site.serve("/", refresh, 302 if how == "header" else 200, location=world.api.url)
+    assert "SEARXNG_MCP_ALLOW_NETWORKS" in await call.error("read_url", url="http://site.example/")
+    assert world.api.requests == []
+
+
+async def test_allowed_network_is_read_and_only_locally(world):
+    world.api.serve("/", ARTICLE)
+    async with world.client(SEARXNG_MCP_READERS="", SEARXNG_MCP_ALLOW_NETWORKS="127.0.0.0/8") as call:
+        assert "Reader: local" in await call.ok("read_url", url=f"127.0.0.1:{world.api.port}")
+    assert world.markdown_new.requests == world.jina.requests == []
+
+
+@cases(
+    "url",
+    ["file:///etc/hostname", "javascript:f()", "ftp://site.example/", "http://site.example:99999/", "http://", "a b"],
+)
+async def test_other_urls_are_refused(world, call, url):
+    assert "only http and https" in await call.error("read_url", url=url)
+    assert world.dialled == []
+
+
+@cases(
+    ("route", "cause"),
+    [
+        (reply(gzip.compress(b"a" * 9_000_000), content_encoding="gzip"), "SEARXNG_MAX_CONTENT_BYTES"),
+        (reply(gzip.compress(gzip.compress(b"a")), content_encoding="gzip, gzip"), "compression"),
+        (reply(gzip.compress(ARTICLE.encode())[:-30], content_encoding="gzip"), "broke off"),
+        (reply("", content_length=10**10), "SEARXNG_MAX_CONTENT_BYTES"),
+        (reply("", 302, location="/"), "10 redirects"),
+        (reply("", 302, location="mailto:a@b"), "not a valid http"),
+        (reply("", 302, location="http://xn--/"), "not a valid http"),
+        (reply("", 302, location="http://missing.example/"), "not found"),
+        (reply(ARTICLE, 404), "HTTP 404"),
+        (b"garbage\r\n\r\n", "malformed"),
+        (endless, "SEARXNG_MAX_CONTENT_BYTES"),
+        (drip, "no answer within 0.5 s"),
+        (reset, "broke off"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_bad_download_is_stopped_and_not_cached(world, route, cause):
+    world.site.routes["/"] = route
+    async with world.client(SEARXNG_MAX_CONTENT_BYTES="100000", FETCH_TIMEOUT_MS="500") as call:
+        assert cause in await call.error("read_url", url="http://site.example/")
+        world.site.serve("/", gzip.compress(ARTICLE.encode()), content_encoding="gzip")
+        assert "How tides work" in await call.ok("read_url", url="http://site.example/")
+
+
+async def test_password_and_cookies_do_not_follow_a_redirect(world, call):
+    world.site.serve("/a", "", 302, location="http://other.example/b", set_cookie="id=1")
+    world.site.serve("/b", ARTICLE)
+    assert "hunter2" not in await call.ok("read_url", url="http://bo:hunter2@site.example/a")
+    first, second = world.site.requests
+    assert "authorization" in first.headers
+    assert not {"authorization", "cookie"} & set(second.headers)
+
+
+async def test_proxy_serves_pages_but_not_a_loopback_searxng(world):
+    world.api.serve("*", ARTICLE)
+    world.site.serve("/", ARTICLE)
+    world.searxng.serve("/search", results(hit(1)))
+    async with world.client(ALL_PROXY=world.api.url, NO_PROXY="[::1],10.0.0.0/8,*.direct.example") as call:
+        await call.ok("search", query="tides")
+        await call.ok("read_url", url="http://www.direct.example/")
+        await call.ok("read_url", url="http://missing.example/")
+        assert "ALLOW_NETWORKS" in await call.error("read_url", url=world.site.url)
+    assert [request.target for request in world.api.requests] == ["http://missing.example/"]
+
+
+@cases(
+    ("url", "direct"),
+    [
+        ("http://[::1]:8/", True),
+        ("http://10.1.2.3/", True),
+        ("http://a.b:81/", True),
+        ("http://a.b/", False),
+        ("http://xc.d/", False),
+    ],
+)
+def test_no_proxy_takes_networks_ports_and_domains(url, direct):
+    assert searxng_mcp.bypasses_proxy(httpx.URL(url), "[::1], 10.0.0.0/8,a.b:81,.c.d") == direct
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# SearXNG
+# ---------------------------------------------------------------------------------------------------------------------
+
+ABOUT = {
+    "categories": ["general", "news"],
+    "engines": [
+        {"name": "google", "shortcut": "go", "categories": ["general"], "enabled": True, "paging": True, "time_range_support": True},
+        {"name": "wire", "shortcut": "wi", "categories": ["news"], "enabled": True, "paging": False, "time_range_support": False},
+    ],
+}  # fmt: skip
+RESULT_PAGE = """
+<div id="answers"><div class="answer"><span>Twice a day.</span><a href="http://a.example/faq">a.example</a></div></div>
+<table><tr><td class="engine-name">beta</td><td class="response-error">timeout</td></tr></table>
+<div id="urls">
+<article class="result"><h3><a href="http://a.example/">How <span>tides</span> work</a></h3>
+<time>2026-03-04 05:06:07</time><p class="content"> Up &amp; down </p><div class="engines"><span>alpha</span></div></article>
+<article class="result"><h3><a href="http://b.example/">Bare</a></h3><p class="content empty_element">Filler</p></article>
+</div>"""
+
+
+async def test_results_are_ranked_with_what_makes_them_useful(world, call):
+    hits = [
+        hit(1, score=0.5, template="images.html", img_src="//i.example/a.png", resolution="8 x 6"),
+        hit(2, score=4, engines=["alpha", "beta"], publishedDate="2026-03-04T05:06:07", metadata="Courier"),
+        hit(3, score=0.4, length=245.0, author="Ann"),
+        hit(4, score=0.3, authors=["A", "B"], doi="10.5/1", pdf_url="http://p.example/1"),
+        {"url": None, "title": "", "kvmap": {"port": "Hull"}, "engine": "table"},
+    ]
+    answers = ["Old style", {"translations": [{"text": "Gezeiten"}]}, {"current": {"summary": "11 °C"}}]
+    box = {
+        "infobox": "Tide",
+        "id": "http://w.example/",
+        "content": "Sea.",
+        "attributes": [{"label": "Period", "value": "12 h"}],
+    }
+    world.searxng.serve(
+        "/search", results(*hits, answers=answers, infoboxes=[box], corrections=["tide"], suggestions=["neap"])
+    )
+    assert (await call.ok("search", query="tides")).split("\n\n") == [
+        "Answer: Old style | Gezeiten | 11 °C\nInfobox: Tide: Sea. Period: 12 h http://w.example/\nDid you mean: tide\nRelated: neap",
+        "1. Title 2\nhttp://site.example/2\nSnippet\n(2026-03-04; alpha, beta; score 4)\nsource: Courier",
+        "2. Title 1\nhttp://site.example/1\nSnippet\n(alpha; score 0.5)\nimage: https://i.example/a.png; size: 8 x 6",
+        "3. Title 3\nhttp://site.example/3\nSnippet\n(alpha; score 0.4)\nauthor: Ann; length: 04:05",
+        "4. Title 4\nhttp://site.example/4\nSnippet\n(alpha; score 0.3)\nauthor: A, B; doi: 10.5/1; pdf: http://p.example/1",
+        "5. (no title)\nport: Hull\n(table)",
+        "[5 of 5 results. More: page=2.]",
+    ]
+    assert world.searxng.requests[0].form == {"q": "tides", "format": "json", "locale": "en"}
+    assert world.searxng.requests[0].headers["accept-language"] == "*"
+
+
+async def test_eight_results_are_small_and_the_hint_skips_nothing(world, call):
+    world.searxng.serve("/search", results(*(hit(number, content=PROSE, title=PROSE[:80]) for number in range(30))))
+    text = await call.ok("search", query="tides")
+    assert len(text) <= 3500
+    assert text.endswith("[8 of 30 results. More: max_results=30, then page=2.]")
+
+
+async def test_stock_instance_is_read_from_its_html_and_not_asked_for_json_again(world, call):
+    world.searxng.serve(
+        "/search", lambda request: reply("Forbidden", 403) if "format" in request.form else reply(RESULT_PAGE)
+    )
+    await call.ok("search", query="first")
+    assert (await call.ok("search", query="second")).split("\n\n") == [
+        "Answer: Twice a day. http://a.example/faq",
+        "1. How tides work\nhttp://a.example/\nUp & down\n(2026-03-04; alpha)",
+        "2. Bare\nhttp://b.example/",
+        "[2 of 2 results. More: page=2.]\n[Engines that failed: beta (timeout).]",
+    ]
+    assert ["format" in request.form for request in world.searxng.requests] == [True, False, False]
+
+
+@cases(
+    ("route", "cause"),
+    [
+        (reply(results(unresponsive_engines=[["google", "CAPTCHA"]])), "google (CAPTCHA)"),
+        (reply("Too Many Requests", 429), "pass_ip"),
+        (reply("", 302, location="/"), "pass_ip"),
+        (reply("", 302, location="http://site.example/search?q=tides"), "redirects to http://site.example/search;"),
+        (reply("<form>Log in</form>"), "login page"),
+        (reply("Forbidden", 403), "credentials"),
+        (reply({"results": 5}), "not in the format"),
+        (hang, "no answer within 0.3 s"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_outage_is_an_error_then_the_next_instance_is_tried(world, route, cause):
+    world.searxng.routes["/search"] = route
+    async with world.client(SEARXNG_URL=f"{world.searxng.url},{world.backup.url}", SEARXNG_TIMEOUT_MS="300") as call:
+        text = await call.error("search", query="tides")
+        assert cause in text
+        assert world.searxng.url in text
+        world.backup.serve("/search", results(hit(1)))
+        assert "Title 1" in await call.ok("search", query="tides")
+    assert world.site.requests == []
+
+
+async def test_nothing_listening_gives_the_command_that_starts_searxng(world):
+    async with world.client(SEARXNG_URL=f"http://bo:hunter2@127.0.0.1:{closed_port()}") as call:
+        text = await call.error("search", query="tides")
+    assert "docker run" in text
+    assert "hunter2" not in text
+
+
+async def test_private_ca_is_named_and_can_be_trusted(world, tmp_path):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    async with aclosing(await Stub().start(tls)) as secure:
+        secure.serve("/search", results(hit(1)))
+        async with world.client(SEARXNG_URL=secure.url) as call:
+            assert "SSL_CERT_FILE" in await call.error("search", query="tides")
+        async with world.client(SEARXNG_URL=secure.url, REQUESTS_CA_BUNDLE=str(tmp_path / "ca.pem")) as call:
+            assert "Title 1" in await call.ok("search", query="tides")
+
+
+@cases("ending", ["/searx/", "/searx/search"])
+async def test_path_is_kept_and_credentials_go_to_their_instance_only(world, ending):
+    world.backup.serve("/search", results(hit(1)))
+    first = world.searxng.url.replace("//", "//bo:s%2Fx@") + ending
+    async with world.client(SEARXNG_URL=f"{first},{world.backup.url}", SEARXNG_HEADERS='{"X-Key": "k"}') as call:
+        await call.ok("search", query="tides")
+    (request,) = world.searxng.requests
+    assert (request.path, request.headers["x-key"]) == ("/searx/search", "k")
+    assert request.headers["authorization"] == f"Basic {base64.b64encode(b'bo:s/x').decode()}"
+    assert not {"authorization", "x-key"} & set(world.backup.requests[0].headers)
+
+
+@cases(
+    ("query", "sent"),
+    [
+        ("css :not selector", 'css ":not" selector'),
+        ("laptops <100 dollars", 'laptops "<100" dollars'),
+        ("js !!x meaning !! !go", 'js "!!x" meaning "!!" "!go"'),
+        ("a != b && c <= d::e", "a != b && c <= d::e"),
+        ("潮" * 2000, "潮" * 2000),
+    ],
+    ids=range(5),
+)
+async def test_words_are_searched_as_text(world, call, query, sent):
+    world.searxng.serve("/search", results(hit(1)))
+    await call.ok("search", query=query)
+    assert world.searxng.requests[0].form["q"] == sent
+
+
+async def test_names_are_checked_against_the_instance(world, call):
+    world.searxng.serve("/search", results(hit(1)))
+    assert "Title 1" in await call.ok("search", query="without config", engines="gogle")
+    world.searxng.serve("/config", ABOUT)
+    assert "Valid: google, wire" in await call.error("search", query="tides", engines="gogle")
+    assert "Valid: news, general" in await call.error("search", query="tides", categories="nwes")
+    await call.ok("search", query="tides", engines="Wire, go")
+    assert world.searxng.requests[-1].form["engines"] == "wire,google"
+    assert "categories" not in world.searxng.requests[-1].form
+
+
+@cases("arguments", [{"time_range": "day"}, {"page": 2}])
+async def test_empty_reply_says_what_the_engines_lack(world, call, arguments):
+    world.searxng.serve("/config", ABOUT)
+    world.searxng.serve("/search", results())
+    assert f"supports {next(iter(arguments))}" in await call.ok("search", query="a", categories="news", **arguments)
+    assert "support" not in await call.ok("search", query="a", **arguments)
+
+
+@cases(
+    ("query", "kept"),
+    [
+        ("pandas site:pydata.org", [0, 1]),
+        ("pandas site:https://pandas.pydata.org/docs", [0]),
+        ("pandas -site:pydata.org", [2, 3]),
+        ("pandas (site:*.com OR site:notpydata.org)", [2, 3]),
+    ],
+)
+async def test_site_is_enforced_and_a_url_is_shown_once(world, call, query, kept):
+    urls = ["https://pandas.pydata.org/docs/a", "https://pydata.org/", "https://notpydata.org/", "https://x.com/?a=1"]
+    copies = ["http://www.pydata.org", "https://x.com/?utm_source=feed&a=1#top"]
+    world.searxng.serve("/search", results(*(hit(0, url=url) for url in urls + copies)))
+    data = json.loads(await call.ok("search", query=query, format="json"))
+    assert [each["url"] for each in data["results"]] == [urls[index] for index in kept]
+
+
+async def test_odd_results_give_a_sound_reply(world, call):
+    odd = hit(1, title="Two\nlines", content="# ![x](y) \ud83d", score="high", engines=None, publishedDate=7)
+    world.searxng.serve("/search", results(odd, None, hit(2, url=None, score=float("nan"))))
+    assert "1. Two lines\nhttp://site.example/1\n\\# ![x\\](y) ?" in await call.ok("search", query="tides")
+
+
+@pytest.mark.skipif(not shutil.which("searx-run"), reason="Debian's searx is not installed")
+async def test_real_searx_is_searched(world, tmp_path):
+    world.api.serve("/", [{"url": "http://a.example/", "title": "How tides work", "content": "The moon."}])
+    engine = {"name": "stub", "engine": "json_engine", "shortcut": "st", "enable_http": True, "categories": "general"}
+    engine |= {
+        "search_url": world.api.url + "/?q={query}",
+        **{f"{key}_query": key for key in ("url", "title", "content")},
+    }
+    stock = Path("/usr/share/doc/searx/examples/settings.yml").read_text()
+    settings = re.sub(r"^engines:.*?(?=^\w)", f"engines: [{json.dumps(engine)}]\n", stock, flags=re.M | re.S)
+    port = closed_port()
+    (tmp_path / "settings.yml").write_text(settings.replace("8888", str(port)).replace("ultrasecretkey", "test"))
+    environ = {"SEARX_SETTINGS_PATH": str(tmp_path / "settings.yml"), "PYTHONUNBUFFERED": "1"}
+    async with (
+        process([shutil.which("searx-run")], environ) as searx,
+        world.client(SEARXNG_URL=f"127.0.0.1:{port}") as call,
+    ):
+        await line_with(searx.stderr, "Running on")
+        assert "1. How tides work\nhttp://a.example/\nThe moon." in await call.ok("search", query="css :not tides")
+        assert "Valid: stub" in await call.error("search", query="tides", engines="gogle")
+    assert world.api.requests[0].form["q"] == 'css ":not" tides'
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Site handlers
+# ---------------------------------------------------------------------------------------------------------------------
+
+ISSUE = {"title": "Crash", "state": "open", "comments": 2, "body": "# Steps\r\n```\nopen", "user": None}
+ISSUE |= {
+    "labels": [{"name": "bug"}, "old"],
+    "created_at": "2026-01-01T00:00:00Z",
+    "html_url": "https://github.com/o/r/issues/1",
+}
+QUESTION = {"question_id": 1, "title": "A &amp; B", "body": "<p>Why?", "score": 3, "tags": ["sea"], "answer_count": 3}
+QUESTION |= {"link": "https://unix.stackexchange.com/q/1", "owner": {"display_name": "Zo&#235;"}, "creation_date": 0}
+
+
+def comment(day, **more):
+    return {"body": f"Text {day}", "user": {"login": "ann"}, "created_at": f"2026-01-0{day}T00:00:00Z", **more}
+
+
+async def test_github_issue_comes_with_all_its_comments(world):
+    pages = {"1": reply([comment(2)], link='<x>; rel="next"'), "2": reply([comment(3, user=None)])}
+    world.api.serve("/repos/o/r/issues/1", ISSUE)
+    world.api.serve("/repos/o/r/issues/1/comments", lambda request: pages[request.form["page"]])
+    async with world.client(SEARXNG_MCP_GITHUB_TOKEN="gh") as call:
+        text = await call.ok("read_url", url="github.com/o/r/issues/1#issuecomment-5")
+    assert body_of(text) == (
+        "# Crash\n\nIssue, open; by a deleted user; labels: bug, old\n\n### Steps\n```\nopen\n```\n\n"
+        "## Comment by ann, 2026-01-02\n\nText 2\n\n## Comment by a deleted user, 2026-01-03\n\nText 3"
+    )
+    assert {request.headers["authorization"] for request in world.api.requests} == {"Bearer gh"}
+
+
+async def test_pull_request_has_its_reviews_in_order_and_says_when_it_is_cut(world, call):
+    review = {"state": "APPROVED", "body": "", "user": {"login": "bo"}, "submitted_at": "2026-01-04T00:00:00Z"}
+    world.api.serve("/repos/o/r/issues/1", ISSUE | {"pull_request": {"merged_at": "2026-01-05"}})
+    world.api.serve("/repos/o/r/issues/1/comments", [comment(2)], link='<x>; rel="next"')
+    world.api.serve("/repos/o/r/pulls/1/reviews", [review, review | {"state": "COMMENTED"}])
+    world.api.serve("/repos/o/r/pulls/1/comments", [comment(3, path="a.py", line=7, diff_hunk="@@\n+x")])
+    text = await call.ok("read_url", url="https://github.com/o/r/pull/1")
+    assert "Pull request, merged" in text
+    assert "This thread is cut" in text
+    assert text.endswith("on a.py line 7\n\n```diff\n@@\n+x\n```\n\nText 3\n\n## Review by bo, 2026-01-04 (approved)")
+
+
+async def test_github_readme_and_files_are_read_raw(world, call):
+    world.api.serve("/repos/o/r.js/readme", "# Read me", type="application/vnd.github.raw+json")
+    world.api.serve("/o/r/feature/x/a.py", "# comment\n", type="text/plain")
+    assert body_of(await call.ok("read_url", url="https://github.com/o/r.js")) == "# Read me"
+    assert (
+        body_of(await call.ok("read_url", url="https://github.com/o/r/blob/feature/x/a.py?plain=1#L1")) == "# comment\n"
+    )
+    assert world.api.requests[0].headers["accept"] == "application/vnd.github.raw+json"
+
+
+@cases("path", ["questions/1/slug/7", "a/7/99"])
+async def test_answers_come_accepted_first_and_then_by_votes(world, call, path):
+    def answers(request):
+        first = request.form["page"] == "1"
+        scores = [(7, 9), (8, 5)] if first else [(9, 1)]
+        items = [
+            {"answer_id": id, "score": score, "is_accepted": id == 9, "body": f"<h1>A{id}</h1>"} for id, score in scores
+        ]
+        return reply(gzip.compress(json.dumps({"items": items, "has_more": first}).encode()), content_encoding="gzip")
+
+    world.api.serve("/answers/7", {"items": [{"question_id": 1}]})
+    world.api.serve("/questions/1", {"items": [QUESTION]})
+    world.api.serve("/questions/1/answers", answers)
+    text = await call.ok("read_url", url=f"https://unix.stackexchange.com/{path}")
+    assert "Title: A & B" in text
+    assert "Author: Zoë" in text
+    assert re.findall(r"^## (.*)", text, re.M) == [
+        "Accepted answer by a deleted user (score 1)",
+        "Answer by a deleted user (score 9, the linked answer)",
+        "Answer by a deleted user (score 5)",
+    ]
+    assert "https://unix.stackexchange.com/a/9\n\n### A9" in text
+    assert {request.form["site"] for request in world.api.requests} == {"unix.stackexchange.com"}
+
+
+async def test_wikipedia_article_keeps_tables_and_formulas_without_its_boxes(world, call):
+    html = """<base href="//de.wikipedia.org/wiki/"><title>AC/DC</title><section><div class="hatnote">Other</div>
+        <p><a href="./Band">Band</a><sup class="mw-ref">[1]</sup> <span class="mwe-math-mathml-inline" style="display: none;">
+        <math alttext="{\\displaystyle x^2}"/></span><img class="mwe-math-fallback-image-inline" aria-hidden="true" alt="x^2" src=x>
+        <table><tr><th>a<th>b<tr><td>1<td>2</table><div class="navbox">Box</div>"""
+    world.api.serve("/de/w/rest.php/v1/page/ac%2FDC/html", "", 307, location="../AC%2FDC/html?redirect=no")
+    world.api.serve("/de/w/rest.php/v1/page/AC%2FDC/html", html)
+    text = await call.ok("read_url", url="https://de.m.wikipedia.org/wiki/ac/DC")
+    assert "URL: https://de.wikipedia.org/wiki/AC/DC" in text
+    assert body_of(text) == "[Band](https://de.wikipedia.org/wiki/Band) $x^2$\n\n| a | b |\n| --- | --- |\n| 1 | 2 |"
+
+
+async def test_arxiv_gives_the_abstract_or_the_best_full_text(world, call):
+    tags = {"title": "Friction", "author": "Lee, Ann", "date": "2024/01/15", "abstract": "We fit $x_1$."}
+    world.api.serve("/abs/math/0309136", "".join(f'<meta name="citation_{k}" content="{v}">' for k, v in tags.items()))
+    world.api.serve("/html/2401.00001v2", f'<p>Banner</p><article class="ltx_document">{ARTICLE}</article>')
+    world.api.serve("/pdf/2401.00002", pdf("Only PDF"), type="application/pdf")
+    text = await call.ok("read_url", url="arxiv.org/abs/math.GT/0309136")
+    assert "Author: Lee, Ann | Published: 2024-01-15" in text
+    assert text.endswith("We fit $x_1$.\n\n- Full text: https://arxiv.org/pdf/math/0309136")
+    assert body_of(await call.ok("read_url", url="arxiv.org/pdf/2401.00001v2.pdf")).startswith("# How tides work")
+    assert "Only PDF" in await call.ok("read_url", url="arxiv.org/html/2401.00002")
+
+
+THROTTLED = {"error_id": 502, "error_name": "throttle_violation", "error_message": "more available in 900 seconds"}
+
+
+@cases(
+    ("url", "route", "rest"),
+    [
+        ("github.com/o/r/issues/", reply({"message": "Not Found"}, 404), 0),
+        (
+            "github.com/o/r/issues/",
+            reply({}, 403, x_ratelimit_remaining=0, x_ratelimit_reset=int(time.time()) + 3000),
+            2000,
+        ),
+        ("github.com/o/r/issues/", reply("<p>Not JSON"), 50),
+        ("stackoverflow.com/q/", reply({"items": []}), 0),
+        ("stackoverflow.com/q/", reply({"items": [], "backoff": 20}), 15),
+        ("stackoverflow.com/q/", reply(THROTTLED, 400), 800),
+        ("en.wikipedia.org/wiki/", reply("", 429, retry_after=500), 400),
+        ("arxiv.org/abs/2401.0000", reply("", 503), 50),
+    ],
+    ids=range(8),
+)
+async def test_failing_api_leaves_the_url_to_the_tiers_and_rests(world, call, url, route, rest):
+    world.api.routes["*"] = route
+    world.site.serve("*", ARTICLE)
+    for number, (wait, asked) in enumerate([(0, 1), (rest, 1 if rest else 2), (4000, 2 if rest else 3)]):
+        world.now += wait
+        assert "Reader: local" in await call.ok("read_url", url=f"http://{url}{number}")
+        assert len(world.api.requests) == asked
+
+
+@cases(
+    "url",
+    [
+        "en.wikipedia.org/wiki/Special:Random",
+        "en.wikipedia.org/wiki/A?oldid=1",
+        "github.com/topics/x",
+        "notgithub.com/o/r",
+    ],
+)
+async def test_other_pages_of_those_sites_go_to_the_tiers(world, call, url):
+    world.site.serve("*", ARTICLE)
+    assert "Reader: local" in await call.ok("read_url", url=f"http://{url}")
+    assert world.api.requests == []
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Reader tiers
+# ---------------------------------------------------------------------------------------------------------------------
+
+
+@cases(
+    "path", ["/2026/03/how-tides-work-in-the-north-sea?page=2", "/wiki/List_of_UK_Ports", "/API/Element/getAttribute"]
+)
+async def test_public_url_goes_to_markdown_new_without_its_fragment(world, tiers, path):
+    assert "Reader: markdown.new" in await tiers.ok("read_url", url=f"http://site.example{path}#secret")
+    (request,) = world.markdown_new.requests
+    assert (request.method, json.loads(request.body)["url"]) == ("POST", f"http://site.example{path}")
+    assert "authorization" not in request.headers
+    assert world.jina.requests == world.site.requests == []
+
+
+@cases(
+    "address",
+    [
+        "site.example/report?signature=abc",
+        "site.example/report?page=eyJhbGciOiJIUzI1NiJ9.e30",
+        "site.example:8080/",
+        "bo:pw@site.example/",
+        "wiki.internal/",
+        "site.example/d/1BxiMVs0XRA5nFMdKvBdBZjgmUUqptlbs74OgvE2upms/edit",
+        "site.example/f/550e8400-e29b-41d4-a716-446655440000",
+        "site.example/x/k3j9x2m4q8w1",
+        "site.example/x/aBcDeFgHiJkLmNoPqR",
+        "site.example/reset-password/abc",
+        "site.example/a;jsessionid=1",
+        "site.example/data.json",
+    ],
+)
+async def test_other_urls_stay_on_this_machine(world, tiers, address):
+    assert "Reader: local" in await tiers.ok("read_url", url=f"http://{address}")
+    assert world.markdown_new.requests == world.jina.requests == []
+
+
+def test_random_tokens_do_not_look_public():
+    rng = random.Random(5)
+    tokens = [base64.urlsafe_b64encode(rng.randbytes(rng.choice([15, 18, 24, 33]))).decode() for _ in range(2000)]
+    tokens += [rng.randbytes(16).hex() for _ in range(200)]
+    assert [token for token in tokens if searxng_mcp.looks_public(httpx.URL(f"https://site.example/x/{token}"))] == []
+
+
+@cases(
+    "route",
+    [
+        reply({"success": False, "error": "Error from The API"}, 500),
+        reply({"success": True, "content": " "}),
+        reply({"success": True, "title": "Just a moment...", "content": "Verify you are human"}),
+        reply({"success": True, "title": "Converted Content", "content": "# 404 Not Found\n\nnginx"}),
+        reply("<html>Gateway"),
+    ],
+    ids=range(5),
+)
+async def test_one_bad_page_goes_to_jina_and_rests_nothing(world, tiers, route):
+    world.markdown_new.routes["/"] = route
+    for number in range(4):
+        assert "Reader: jina" in await tiers.ok("read_url", url=f"http://site.example/{number}?v=a")
+    assert len(world.markdown_new.requests) == 4
+    request = world.jina.requests[0]
+    assert json.loads(request.body) == {"url": "http://site.example/0?v=a"}
+    assert (request.headers["accept"], request.headers["authorization"]) == ("application/json", "Bearer jina-secret")
+
+
+async def test_when_all_tiers_fail_each_gives_its_reason(world, tiers):
+    world.markdown_new.serve("/", {"success": False, "error": "Unreachable"}, 500)
+    world.jina.serve("/", jina_reply(PROSE, warning="Cached.\nTarget URL returned error 404: Not Found"))
+    world.site.serve("*", ARTICLE, 410)
+    text = await tiers.error("read_url", url="http://site.example/")
+    assert re.search(r"markdown.new: .*Unreachable; jina: .*error 404.*; local: .*410", text)
+
+
+async def test_readers_out_of_quota_rest_for_as_long_as_they_ask(world, tiers):
+    world.markdown_new.serve("/", "", 429)
+    world.jina.serve("/", {"data": None, "code": 429}, 429, retry_after=30)
+    for number, (wait, asked) in enumerate([(0, 1), (29, 1), (2, 2)]):
+        world.now += wait
+        assert "Reader: local" in await tiers.ok("read_url", url=f"http://site.example/{number}")
+        assert (len(world.markdown_new.requests), len(world.jina.requests)) == (1, asked)
+
+
+async def test_hung_readers_are_overtaken_and_then_rested(world, tiers):
+    world.markdown_new.serve("/", hang)
+    world.jina.serve("/", hang)
+    assert (await tiers.ok("read_urls", urls=[f"http://site.example/{n}" for n in range(3)])).count(
+        "Reader: local"
+    ) == 3
+    await world.jina.until(lambda: not world.jina.connections)
+    await tiers.ok("read_url", url="http://site.example/next")
+    assert len(world.markdown_new.requests) == len(world.jina.requests) == 3
+
+
+async def test_without_the_local_reader_a_private_url_goes_nowhere(world):
+    async with world.client(SEARXNG_MCP_READERS="jina") as call:
+        assert "SEARXNG_MCP_READERS" in await call.error("read_url", url="http://site.example/?key=1")
+    assert world.dialled == []
+
+
+@cases(
+    ("tag", "followed"),
+    [
+        ("""<meta http-equiv="Refresh" content="0; URL='next'">""", True),
+        ('<meta http-equiv="refresh" content="300; url=/next">', False),
+        ('<meta http-equiv="refresh" content="0">', False),
+        ('<meta http-equiv="refresh" content="0.5">', False),
+        ('<meta http-equiv="refresh" content="0; url=/#top">', False),
+        ('<noscript><meta http-equiv="refresh" content="0; url=/next"></noscript>', False),
+    ],
+)
+async def test_only_a_prompt_refresh_to_another_url_is_followed(world, call, tag, followed):
+    world.site.serve("/", tag + ARTICLE)
+    world.site.serve("/next", "<p>Moved here")
+    assert ("Moved here" in await call.ok("read_url", url="http://site.example/")) == followed
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Tools
+# ---------------------------------------------------------------------------------------------------------------------
+
+
+async def test_tool_list_is_small_flat_and_read_only(call):
+    listed = await call.client.list_tools()
+    text = listed.model_dump_json(by_alias=True, exclude_none=True)
+    assert [tool.name for tool in listed.tools] == ["search", "read_url", "read_urls"]
+    assert all(tool.annotations.read_only_hint for tool in listed.tools)
+    assert len(text) <= 4000
+    assert not re.search(r'anyOf|\$ref|additionalProperties|"pattern"|"null"', text)
+
+
+async def test_other_tool_names_bring_their_defaults(world):
+    world.searxng.serve("/search", results(hit(1)))
+    async with world.client(SEARXNG_MCP_TOOLS="search_news,fetch") as call:
+        await call.ok("search_news", query="tides")
+        with pytest.raises(mcp.MCPError, match="search_news, fetch"):
+            await call.ok("search", query="tides")
+    assert {"categories": "news", "time_range": "week"}.items() <= world.searxng.requests[-1].form.items()
+
+
+@cases(
+    ("arguments", "sent"),
+    [
+        ({"max_results": "5", "time_range": "null", "page": None, "engines": "", "language": "None"}, {}),
+        (
+            {"pageno": 2.0, "timeRange": "WEEK", "safesearch": 2},
+            {"pageno": "2", "time_range": "week", "safesearch": "2"},
+        ),
+        ({"language": "en_us", "categories": '["news", "it"]'}, {"language": "en-US", "categories": "news,it"}),
+        ({"language": "zh-Hant", "query": "None"}, {"language": "zh-TW", "q": "None"}),
+        ({"query": 2024, "include_content": False}, {"q": "2024"}),
+    ],
+)
+async def test_arguments_are_forgiven_where_the_meaning_is_plain(world, call, arguments, sent):
+    world.searxng.serve("/search", results(hit(1)))
+    assert "Ignored" not in await call.ok("search", **{"query": "tides", **arguments})
+    assert world.searxng.requests[-1].form == {"q": "tides", "format": "json", "locale": "en", **sent}
+
+
+@cases(
+    ("tool", "arguments", "message"),
+    [
+        ("search", {"q": "a"}, "query is required. Ignored unknown arguments: q."),
+        ("search", {"query": "a" * 2001}, "query takes text of at most 2,000 characters."),
+        ("search", {"query": "a", "limit": "many"}, "limit takes a whole number from 1 to 50."),
+        ("search", {"query": "a", "time_range": "hour"}, "time_range takes one of day, week, month, year."),
+        ("search", {"query": "a", "language": "english"}, "language takes a language code, like en or pt-BR."),
+        ("read_url", {"url": "a" * 8193}, "url takes text of at most 8,192 characters."),
+        ("read_url", {"url": "a", "max_chars": 499}, "max_chars takes a whole number from 500 to 1,000,000."),
+        (
+            "read_url",
+            {"url": "a", "paragraph_range": "5-2"},
+            "paragraph_range takes paragraph numbers from 1, like 3, 2-5 or 10-.",
+        ),
+        ("read_urls", {"urls": list("abcdefghijk")}, "urls takes a list of 1 to 10 URLs."),
+    ],
+)
+async def test_unclear_argument_is_named_with_what_it_takes(call, tool, arguments, message):
+    assert await call.error(tool, **arguments) == message
+
+
+async def test_batch_keeps_order_shares_fairly_and_reports_failures_in_place(world, call):
+    world.site.serve("/long,1", f"<p>{PROSE}" * 50)
+    world.site.serve("/short", "<p>Brief")
+    urls = [f"http://site.example/{path}" for path in ("long,1", "missing", "short", "long,1?again")]
+    text = await call.ok("read_urls", urls=json.dumps(urls), max_chars=6000, colour="red")
+    first, missing, short, last = text.split("\n\n---\n\n")
+    assert len(text) <= 6000
+    assert min(len(first), len(last)) > 2300
+    assert missing.startswith("Could not read http://site.example/missing: local: the site answered HTTP 404")
+    assert short.endswith("Brief")
+    assert last.endswith("[Ignored unknown arguments: colour.]")
+    assert "404" in await call.error("read_urls", urls=urls[1])
+
+
+async def test_downloads_run_side_by_side_up_to_the_limit(world):
+    world.site.serve("*", hang)
+    async with world.client(SEARXNG_MCP_MAX_PARALLEL="3") as call:
+        batch = asyncio.create_task(call.ok("read_urls", urls=[f"http://site.example/{n}" for n in range(9)]))
+        await world.site.until(lambda: len(world.site.requests) == 3)
+        world.searxng.serve("/search", results(hit(1)))
+        await call.ok("search", query="not starved")
+        assert len(world.site.requests) == 3
+        batch.cancel()
+
+
+async def test_read_top_gives_passages_and_replaces_failed_and_slow_hits(world):
+    world.searxng.serve("/search", results(*map(hit, range(6))))
+    world.site.serve("*", f"<p>{PROSE}" * 20 + "<h2>Lights</h2><p>The lighthouse was built in 1900.")
+    world.site.serve("/0", "", 403)
+    world.site.serve("/1", hang)
+    steps = []
+
+    async def progress(done, total, message):
+        steps.append(done)
+
+    async with world.client(head_start=0.4) as call:
+        arguments = {"query": "lighthouse", "read_top": 2, "max_results": 2, "format": "json"}
+        result = await call.client.call_tool("search", arguments, progress_callback=progress)
+    assert json.loads(result.content[0].text) == result.structured_content
+    failed, slow, *read = result.structured_content["results"]
+    assert ("403" in failed["error"], "slow" in slow["error"], slow["snippet"]) == (True, True, "Snippet")
+    assert [each["content"].endswith("built in 1900.") and "moon" not in each["content"] for each in read] == [True] * 2
+    assert steps == [1, 2, 3]
+
+
+async def test_every_reply_fits_in_max_chars(world, call):
+    rng = random.Random(6)
+    hits = [hit(f"{n}?{'u' * rng.choice([1, 900])}", title='"' * 300, content=PROSE) for n in range(50)]
+    world.searxng.serve("/search", results(*hits, answers=[PROSE] * 3, unresponsive_engines=[["a" * 99, "b"]] * 9))
+    world.site.serve(
+        "*", f"<title>{PROSE}</title><meta name=author content='{PROSE}'>" + f'<h2>{PROSE}</h2><p>"{PROSE}"' * 9
+    )
+    for _ in range(150):
+        common = {"max_chars": rng.choice([500, 501, 800, 2000, 6000]), rng.choice(["x" * 99, "page"]): ""}
+        views = rng.choice([{}, {"query": "moon"}, {"query": "zzzz"}, {"read_headings": True}, {"section": "moon"}])
+        urls = [each["url"] for each in rng.sample(hits, 10)]
+        output = rng.choice(["json", "markdown"])
+        found = await call.ok(
+            "search", query="moon", max_results=50, read_top=rng.randrange(4), format=output, **common
+        )
+        texts = [
+            found,
+            await call.ok("read_url", url=urls[0], **views, **common),
+            await call.ok("read_urls", urls=urls, **views, **common),
+        ]
+        assert max(map(len, texts)) <= common["max_chars"]
+        assert output != "json" or json.loads(found)["notes"]
+        assert views or re.search(r"offset=\d+", texts[1])
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Transports
+# ---------------------------------------------------------------------------------------------------------------------
+
+
+def environment(world, **more):
+    """For a real process, which is kept to the local reader and to loopback."""
+    settings = {
+        "SEARXNG_MCP_READERS": "local",
+        "SEARXNG_MCP_ALLOW_NETWORKS": "127.0.0.1",
+        "SEARXNG_URL": world.searxng.url,
+    }
+    return {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ} | settings | more
+
+
+@asynccontextmanager
+async def process(command, environ):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    child = await asyncio.create_subprocess_exec(*command, env=environ, **pipes)
+    try:
+        yield child
+    finally:
+        with suppress(ProcessLookupError):
+            child.kill()
+        await child.communicate()
+
+
+async def line_with(stream, text):
+    with anyio.fail_after(30):
+        while text not in (line := (await stream.readline()).decode()):
+            assert line, f"the process ended before it printed {text}"
+    return line
+
+
+@asynccontextmanager
+async def http_server(world, **more):
+    async with process([*PROGRAM, "--port", "0"], environment(world, **more)) as child:
+        url = (await line_with(child.stderr, "Serving")).split()[1]
+        async with httpx.AsyncClient(base_url=url.removesuffix("/mcp"), trust_env=False, timeout=20) as http:
+            http.headers["Accept"] = "application/json, text/event-stream"
+            yield child, url, http
+
+
+def rpc(tool, **arguments):
+    return {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": tool, "arguments": arguments}}
+
+
+async def test_stdio_server_survives_a_lone_surrogate(world):
+    world.searxng.serve("/search", results(hit(1, content="\ud83d")))
+    world.api.serve("/", ARTICLE)
+    parameters = mcp.StdioServerParameters(command=PROGRAM[0], args=PROGRAM[1:], env=environment(world))
+    async with mcp.Client(parameters) as client:
+        assert "Title 1" in await Caller(client).ok("search", query="tides", format="json")
+        assert "How tides work" in await Caller(client).ok("read_url", url=world.api.url)
+
+
+@cases("sessions", ["", "on"])
+async def test_http_serves_both_protocol_eras_and_logs_no_query(world, sessions):
+    world.searxng.serve("/search", results(hit(1)))
+    async with http_server(world, SEARXNG_MCP_SESSIONS=sessions) as (child, url, http):
+        for mode in ("legacy", "auto"):
+            async with mcp.Client(url, mode=mode) as client:
+                assert "Title 1" in await Caller(client).ok("search", query="private words")
+        assert re.fullmatch(r"tool=search reader=- ms=\d+ outcome=ok\n", await line_with(child.stderr, "tool="))
+        assert (await http.delete("/mcp")).status_code == (400 if sessions else 405)
+
+
+async def test_http_checks_host_origin_and_token(world):
+    settings = {
+        "HTTP_AUTH_TOKEN": "t",
+        "HTTP_ALLOWED_HOSTS": "mcp.example",
+        "HTTP_ALLOWED_ORIGINS": "https://chat.example",
+    }
+    good, page = {"Authorization": "Bearer t"}, {"Origin": "https://chat.example"}
+    expected = [
+        ({}, 401),
+        ({"Authorization": "Bearer é".encode()}, 401),
+        (good, 200),
+        (good | {"Host": "localhost"}, 200),
+        (good | {"Host": "mcp.example:443"} | page, 200),
+        (good | {"Host": "other.example"}, 421),
+        (good | {"Origin": "https://other.example"}, 403),
+        (good | {"Origin": "null"}, 403),
+    ]
+    async with http_server(world, **settings) as (_, _, http):
+        for headers, status in expected:
+            assert (await http.post("/mcp", json=rpc("search"), headers=headers)).status_code == status, headers
+        assert (await http.get("/health", headers={"Host": "any"})).json() == {"status": "ok"}
+        asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,mcp-name"}
+        preflight = await http.options("/mcp", headers=page | asking)
+        assert (preflight.status_code, preflight.headers["access-control-allow-origin"]) == (200, page["Origin"])
+
+
+async def test_http_stops_a_call_whose_client_left_and_finishes_one_on_sigterm(world):
+    release = asyncio.Event()
+
+    async def held(reader, writer):
+        await release.wait()
+        writer.write(reply(ARTICLE))
+
+    world.api.serve("/hang", hang)
+    world.api.serve("/held", held)
+    async with http_server(world) as (child, _, http):
+        left = asyncio.create_task(http.post("/mcp", json=rpc("read_url", url=f"{world.api.url}/hang")))
+        await world.api.until(lambda: world.api.requests)
+        left.cancel()
+        await world.api.until(lambda: not world.api.connections)
+        running = asyncio.create_task(http.post("/mcp", json=rpc("read_url", url=f"{world.api.url}/held")))
+        await world.api.until(lambda: world.api.connections)
+        child.send_signal(signal.SIGTERM)
+        with pytest.raises(httpx.TransportError), anyio.fail_after(10):
+            while True:
+                await http.get("/health")
+        release.set()
+        assert "How tides work" in (await running).text
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Command line
+# ---------------------------------------------------------------------------------------------------------------------
+
+
+async def shell(world, *arguments, **more):
+    async with process(
+        [sys.executable, "-X", "importtime", *PROGRAM[1:], *arguments], environment(world, **more)
+    ) as child:
+        out, err = (each.decode() for each in await child.communicate())
+    assert not (arguments[0] in ("search", "read") and re.search(r"\| +mcp$", err, re.M))
+    return child.returncode, out, re.sub(r"import time:.*\n", "", err)
+
+
+async def test_commands_print_results_and_nothing_else(world):
+    world.searxng.serve("/search", results(hit(1, title="潮汐"), hit(2)))
+    world.api.serve("*", f'{ARTICLE}<p>See <a href="/x">this</a> too')
+    status, out, err = await shell(world, "search", "neap", "tides", "--max-results", "1", "--format=json", LC_ALL="C")
+    assert (status, [each["title"] for each in json.loads(out)["results"]], err) == (0, ["潮汐"], "")
+    assert world.searxng.requests[0].form["q"] == "neap tides"
+    assert (await shell(world, "read", world.api.url, "--no-links"))[1].endswith("See this too\n")
+    assert (await shell(world, "read", f"{world.api.url}/a", f"{world.api.url}/b"))[1].count("Title: Tides") == 2
+    assert "SEARXNG_MCP_READERS" in (await shell(world, "--help"))[1]
+
+
+@cases(
+    ("arguments", "environ", "status", "message"),
+    [
+        (["read", "file:///x"], {}, 1, "only http and https"),
+        (["search", "a", "--page", "0"], {}, 2, "page takes"),
+        (["check"], {"SEARXNG_MCP_MAX_CHARS": "x"}, 2, "SEARXNG_MCP_MAX_CHARS takes"),
+        (["--host", "0.0.0.0"], {}, 2, "SEARXNG_MCP_TOKEN"),
+    ],
+)
+async def test_failure_is_one_line_and_an_exit_status(world, arguments, environ, status, message):
+    code, out, err = await shell(world, *arguments, **environ)
+    assert (code, out, err.count("\n")) == (status, "", 1)
+    assert message in err
+
+
+async def test_check_shows_what_works_and_the_fix_for_the_rest(world, tiers, capsys):
+    world.searxng.serve("/search", lambda request: reply("", 403) if "format" in request.form else reply(RESULT_PAGE))
+    world.searxng.serve("/config", ABOUT)
+    world.jina.serve("/", {}, 401)
+    status = await searxng_mcp.run_command(
+        world.config(SEARXNG_MCP_READERS=""), "check", {"url": "http://site.example/"}
+    )
+    out = capsys.readouterr().out
+    assert status == 1
+    assert re.search(r"use_default_settings: true\n *search: \{formats: \[html, json\]\}", out)
+    assert "Engines: google, wire" in out
+    assert re.findall(r"^(\w+) +Reader ([\w.]+)", out, re.M) == [
+        ("ok", "markdown.new"),
+        ("FAIL", "jina"),
+        ("ok", "local"),
+    ]
