@@ -1326,9 +1326,10 @@ INLINE_WRITERS: dict[str, Callable[[Writer, Node, str], str]] = {
 
 # The JSON-LD that can stand in for a page that a script would fill: its types, and its fields in reading order.
 RECORD_TYPES = re.compile("Article|Posting|Recipe|Product|FAQPage|QAPage|HowTo|Event|Course")
-RECORD_FIELDS = """
-    headline name description articleBody text recipeIngredient recipeInstructions step itemListElement mainEntity
-    acceptedAnswer suggestedAnswer comment""".split()
+RECORD_FIELDS = (
+    *("headline", "name", "description", "articleBody", "text", "recipeIngredient", "recipeInstructions", "step"),
+    *("itemListElement", "mainEntity", "acceptedAnswer", "suggestedAnswer", "comment"),
+)
 
 
 def record_html(value: Json, depth: int = 0) -> str:
@@ -1844,7 +1845,8 @@ WEB_CHARSET = re.compile(
     r"utf-8|utf-16-..|cp(?:125\d|866|874|932|949)|iso8859-\d+|koi8-.|gb18030|big5hkscs|euc_jp|iso2022_jp|mac-\w+"
 )
 DECLARED_CHARSET = re.compile(
-    rb"""<!--.*?(?:-->|\Z) | <(?:meta\s(?![^>]{0,500}\bname\s*=)[^>]{0,500}?charset|\?xml\s[^>]{0,99}?encoding)\s*=\s*["']?\s*([\w:.-]+)""",
+    rb"""<!--.*?(?:-->|\Z) | <(?: meta\s(?![^>]{0,500}\bname\s*=)[^>]{0,500}?charset | \?xml\s[^>]{0,99}?encoding )
+        \s*=\s*["']?\s*([\w:.-]+)""",
     re.I | re.S | re.X,
 )
 FRONT_MATTER = re.compile(r"---\r?\n(?:[\w-]+:.*\n(?:[ \t-].+\n)*){1,50}---\s*\n")
@@ -1854,8 +1856,9 @@ NO_CONTENT = {
     r"|verif\w+ (?:that )?you are (?:a )?human|(?:complete|solve) the (?:captcha|security check)|unusual traffic",
     "an empty shell that needs JavaScript": r"^\W*loading\W*$|(?:enable|turn on|requires?|need) javascript"
     r"|javascript (?:is (?:required|disabled|not available)|must be enabled)",
-    "an error page": r"^\W*(?:(?:error|http)\W*)?(?:(?:40[0-5]|410|429|50[0-4])\b\W*)?(?:(?:page |file )?not found|forbidden"
-    r"|access denied|bad gateway|service (?:temporarily )?unavailable|internal server error|too many requests"
+    "an error page": r"^\W*(?:(?:error|http)\W*)?(?:(?:40[0-5]|410|429|50[0-4])\b\W*)?"
+    r"(?:(?:page |file )?not found|forbidden|access denied|"
+    r"bad gateway|service (?:temporarily )?unavailable|internal server error|too many requests"
     r"|(?<=40[34]))\W*(?:[|·–-] .*)?$",
 }
 
@@ -2658,7 +2661,8 @@ class Instance:
             self.json_off_until = self.json_off_until if now < self.json_off_until else now + 3600
         if not isinstance(reply, dict) or "results" not in reply:
             raise Failure(
-                "it answered with something else than search results, perhaps a login page; check SEARXNG_URL, and put any credentials in it or in SEARXNG_HEADERS"
+                "its answer is not search results, perhaps a login page; "
+                "check SEARXNG_URL, and put any credentials in it or in SEARXNG_HEADERS"
             )
         return reply
 
@@ -2922,7 +2926,7 @@ class Sites:
             raise Failure("no such post; it may have been deleted")
         return reply
 
-    async def question(self, site: str, question_id: str | None, answer_id: str | None) -> Page:
+    async def question(self, site: str, answer_id: str | None, question_id: str | None = None) -> Page:
         site = site.removeprefix("www.")
         question_id = (
             question_id or (await self.stack_exchange(f"answers/{answer_id}", site))["items"][0]["question_id"]
@@ -2961,30 +2965,28 @@ class Sites:
             return await self.workers.run("pdf", pdf_page, f"https://arxiv.org/pdf/{paper}", "arxiv", response.body)
 
 
-GITHUB = r"(?:www\.)?github\.com/(?!(?:orgs|topics|settings|features|marketplace|sponsors|collections|trending|apps|users|advisories)/)(?P<repository>[\w-]+/[\w.-]+?)"
-STACK_SITE = r"(?P<site>(?:[\w-]+\.)*(?:(?:stackexchange|stackoverflow|serverfault|superuser|askubuntu|stackapps)\.com|mathoverflow\.net))"
+GITHUB = (
+    r"(?:www\.)?github\.com/(?!(?:advisories|apps|collections|features|marketplace|orgs|settings|sponsors|topics"
+    r"|trending|users)/)(?P<repository>[\w-]+/[\w.-]+?)"
+)
+STACK_EXCHANGE = (
+    r"(?P<site>(?:[\w-]+\.)*(?:(?:askubuntu|serverfault|stackapps|stackexchange|stackoverflow|superuser)\.com"
+    r"|mathoverflow\.net))"
+)
+QUESTION = r"(?:questions|q)/(?P<question_id>\d+)(?:/[^/?]*(?:/(?P<answer_id>\d+))?)?"
+WIKIPEDIA = r"(?!www\.)(?P<language>[a-z-]{2,})(?:\.m)?\.wikipedia\.org/wiki/(?!(?:Special|Category)(?::|%3A))"
+ARXIV = r"(?:www\.|export\.)?arxiv\.org/(?P<kind>abs|pdf|html)"
+PAPER = r"(?P<paper>(?:\d{4}\.\d{4,5}|[a-z-]+(?:\.[A-Za-z-]+)?/\d{7})(?:v\d+)?)"
 ANY_QUERY = r"/?(?:\?.*)?"
 # The service that rests, a pattern for the host, path and query, and the fetch.
 SITE_HANDLERS: tuple[tuple[str, str, Callable[..., Awaitable[Page]]], ...] = (
     ("github", rf"{GITHUB}/(?:issues|pull)/(?P<issue_number>\d+){ANY_QUERY}", Sites.github_issue),
     ("github", rf"{GITHUB}(?:\.git)?/?(?:\?tab=readme.*)?", Sites.github_readme),
     ("github files", rf"{GITHUB}/blob/(?P<path>[^?]+){ANY_QUERY}", Sites.github_file),
-    (
-        "stackexchange",
-        rf"{STACK_SITE}/(?:questions|q)/(?P<question_id>\d+)(?:/[^/?]*(?:/(?P<answer_id>\d+))?)?{ANY_QUERY}",
-        Sites.question,
-    ),
-    ("stackexchange", rf"{STACK_SITE}/a/(?P<question_id>)(?P<answer_id>\d+)(?:/\d+)?{ANY_QUERY}", Sites.question),
-    (
-        "wikipedia",
-        r"(?!www\.)(?P<language>[a-z-]{2,})(?:\.m)?\.wikipedia\.org/wiki/(?!(?:Special|Category)(?::|%3A))(?P<title>[^?]+)(?:\?(?!.*\b(?:oldid|diff|action)=).*)?",
-        Sites.wikipedia,
-    ),
-    (
-        "arxiv",
-        rf"(?:www\.|export\.)?arxiv\.org/(?P<kind>abs|pdf|html)/(?P<paper>(?:\d{{4}}\.\d{{4,5}}|[a-z-]+(?:\.[A-Za-z-]+)?/\d{{7}})(?:v\d+)?)(?:\.pdf)?{ANY_QUERY}",
-        Sites.arxiv,
-    ),
+    ("stackexchange", rf"{STACK_EXCHANGE}/{QUESTION}{ANY_QUERY}", Sites.question),
+    ("stackexchange", rf"{STACK_EXCHANGE}/a/(?P<answer_id>\d+)(?:/\d+)?{ANY_QUERY}", Sites.question),
+    ("wikipedia", rf"{WIKIPEDIA}(?P<title>[^?]+)(?:\?(?!.*\b(?:oldid|diff|action)=).*)?", Sites.wikipedia),
+    ("arxiv", rf"{ARXIV}/{PAPER}(?:\.pdf)?{ANY_QUERY}", Sites.arxiv),
 )
 
 
@@ -3747,7 +3749,7 @@ async def check_instance(app: App, instance: Instance) -> str:
     lines = [f"SearXNG at {instance.name}: {len(results.hits)} results"]
     if instance.json_off_until > app.config.clock():
         lines.append(
-            f"JSON is off, so results come from the HTML page, without scores. Put this in settings.yml:\n{TURN_JSON_ON}"
+            f"JSON is off, so results come from the HTML page. To turn it on, in settings.yml:\n{TURN_JSON_ON}"
         )
     if results.failed:
         lines.append(f"Engines that failed: {results.failed}")

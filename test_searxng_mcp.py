@@ -348,7 +348,7 @@ MARKUP = {
         "```c\na\nb\n```",
     ),
     "gutter spans": (
-        '<pre class="line-numbers"><span class="lineno">1</span>a\n<span class="ln">2</span>b</pre>',
+        '<pre class="line-numbers"><span class="lineno">1</span>a\n<i class="ln">2</i>b</pre>',
         "```\na\nb\n```",
     ),
     "table": (
@@ -371,11 +371,13 @@ MARKUP = {
     "mathml": ("<math><mfrac><mi>a</mi><msup><mi>b</mi><mn>2</mn></msup></mfrac></math>", "$\\frac{a}{{b}^{2}}$"),
     "katex": (
         '<span class="katex"><span class="katex-mathml"><math><semantics><mi>x</mi><annotation '
-        'encoding="application/x-tex">x_1</annotation></semantics></math></span><span class="katex-html">x1</span></span>',
+        'encoding="application/x-tex">x_1</annotation></semantics></math></span>'
+        '<span class="katex-html">x1</span></span>',
         "$x_1$",
     ),
     "mathjax": (
-        '<span class="MathJax_Preview">y</span><script type="math/tex">y^2</script> <span class="math">\\(a*b\\)</span>',
+        '<span class="MathJax_Preview">y</span><script type="math/tex">y^2</script> '
+        '<span class="math">\\(a*b\\)</span>',
         "$y^2$ $a*b$",
     ),
     "mathjax 3": (
@@ -409,7 +411,8 @@ def test_markup_becomes_exact_markdown(name):
 
 LINKS = "".join(f'<li><a href="/{number}">Clutter {number}</a>' for number in range(20))
 POSTS = "".join(
-    f'<div class="comment"><div class="author"><a href="/u">Keep{name}</a><dl><dt>Clutter<dd>9</dl></div><p>{PROSE}</div>'
+    f'<div class="comment"><div class="author"><a href="/u">Keep{name}</a><dl><dt>Clutter<dd>9</dl></div>'
+    f"<p>{PROSE}</div>"
     for name in ("Ann", "Bo", "Ann")
 )
 TEASERS = '<div><h3><a href="/x">Clutter</a></h3><p>A line about it, which goes on for some words.</p></div>' * 3
@@ -425,7 +428,7 @@ SELECTION = {
     "topical id": f'<p>{PROSE}</p><section id="cookies"><h2>Cookies</h2><p>Keep</section>',
     "topical class": f'<p>{PROSE}</p><div class="post tag-cookies">Keep</div>',
     "named link in a sentence": f'<div>{PROSE}<a class="popup" href="/x">Keep</a></div>',
-    "ingredients": f'<aside class="recipe-ingredients"><ul><li><a href="/flour">Keep</a>, 1 kg of it</ul></aside><p>{PROSE}',
+    "ingredients": f'<aside class="recipe-ingredients"><ul><li><a href="/f">Keep</a>, 1 kg</ul></aside><p>{PROSE}',
     "spelt-out link": f'<p>{PROSE}</p><div><a href="http://h/x">http://h/x/Keep</a></div>',
     "comments that dwarf the post": "<p>Keep</p>"
     + "".join(f'<div class="comment">Keep {n} {PROSE}</div>' for n in range(3)),
@@ -437,7 +440,7 @@ SELECTION = {
     "comments under an article": f'<article><p>Keep {PROSE}</article><div id="comments"><p>Clutter {PROSE}</div>',
     "teasers": f"<p>Keep {PROSE * 3}</p><div>{TEASERS}</div>",
     "listing": f"<h1>Keep</h1><div>{TEASERS.replace('Clutter', 'Keep')}</div>",
-    "thread": f'<script type="application/ld+json">{{"@type": "DiscussionForumPosting"}}</script><h1>Keep</h1>{POSTS}',
+    "thread": f'<script type="application/ld+json">{{"@type": "DiscussionForumPosting"}}</script>{POSTS}',
     "thread in noscript": f'<div id="app"></div><noscript><h1>Keep</h1><p>Keep {PROSE}</noscript>',
     "unveiled page": f'<nav>Clutter</nav><div style="display:none"><h1>Keep</h1><p>{PROSE}</div>',
     "long hidden text": f"<h1>Keep</h1><p>Keep</p><div hidden>Clutter {PROSE * 3}</div>",
@@ -960,8 +963,10 @@ def test_no_proxy_takes_networks_ports_and_domains(url, direct):
 ABOUT = {
     "categories": ["general", "news"],
     "engines": [
-        {"name": "google", "shortcut": "go", "categories": ["general"], "enabled": True, "paging": True, "time_range_support": True},
-        {"name": "wire", "shortcut": "wi", "categories": ["news"], "enabled": True, "paging": False, "time_range_support": False},
+        {"name": "google", "shortcut": "go", "categories": ["general"], "enabled": True, "paging": True,
+         "time_range_support": True},
+        {"name": "wire", "shortcut": "wi", "categories": ["news"], "enabled": True, "paging": False,
+         "time_range_support": False},
     ],
 }  # fmt: skip
 RESULT_PAGE = """
@@ -969,8 +974,10 @@ RESULT_PAGE = """
 <table><tr><td class="engine-name">beta</td><td class="response-error">timeout</td></tr></table>
 <div id="urls">
 <article class="result"><h3><a href="http://a.example/">How <span>tides</span> work</a></h3>
-<time>2026-03-04 05:06:07</time><p class="content"> Up &amp; down </p><div class="engines"><span>alpha</span></div></article>
-<article class="result"><h3><a href="http://b.example/">Bare</a></h3><p class="content empty_element">Filler</p></article>
+<time>2026-03-04 05:06:07</time><p class="content"> Up &amp; down </p>
+<div class="engines"><span>alpha</span></div></article>
+<article class="result"><h3><a href="http://b.example/">Bare</a></h3>
+<p class="content empty_element">Filler</p></article>
 </div>"""
 
 
@@ -993,7 +1000,8 @@ async def test_results_are_ranked_with_what_makes_them_useful(world, call):
         "/search", results(*hits, answers=answers, infoboxes=[box], corrections=["tide"], suggestions=["neap"])
     )
     assert (await call.ok("search", query="tides")).split("\n\n") == [
-        "Answer: Old style | Gezeiten | 11 °C\nInfobox: Tide: Sea. Period: 12 h http://w.example/\nDid you mean: tide\nRelated: neap",
+        "Answer: Old style | Gezeiten | 11 °C\nInfobox: Tide: Sea. Period: 12 h http://w.example/\n"
+        "Did you mean: tide\nRelated: neap",
         "1. Title 2\nhttp://site.example/2\nSnippet\n(2026-03-04; alpha, beta; score 4)\nsource: Courier",
         "2. Title 1\nhttp://site.example/1\nSnippet\n(alpha; score 0.5)\nimage: https://i.example/a.png; size: 8 x 6",
         "3. Title 3\nhttp://site.example/3\nSnippet\n(alpha; score 0.4)\nauthor: Ann; length: 04:05",
@@ -1244,8 +1252,10 @@ async def test_answers_come_accepted_first_and_then_by_votes(world, call, path):
 
 async def test_wikipedia_article_keeps_tables_and_formulas_without_its_boxes(world, call):
     html = """<base href="//de.wikipedia.org/wiki/"><title>AC/DC</title><section><div class="hatnote">Other</div>
-        <p><a href="./Band">Band</a><sup class="mw-ref">[1]</sup> <span class="mwe-math-mathml-inline" style="display: none;">
-        <math alttext="{\\displaystyle x^2}"/></span><img class="mwe-math-fallback-image-inline" aria-hidden="true" alt="x^2" src=x>
+        <p><a href="./Band">Band</a><sup class="mw-ref">[1]</sup>
+        <span class="mwe-math-mathml-inline" style="display: none;">
+        <math alttext="{\\displaystyle x^2}"/></span>
+        <img class="mwe-math-fallback-image-inline" aria-hidden="true" alt="x^2" src=x>
         <table><tr><th>a<th>b<tr><td>1<td>2</table><div class="navbox">Box</div>"""
     world.api.serve("/de/w/rest.php/v1/page/ac%2FDC/html", "", 307, location="../AC%2FDC/html?redirect=no")
     world.api.serve("/de/w/rest.php/v1/page/AC%2FDC/html", html)
