@@ -1,0 +1,181 @@
+{
+  description = "MCP server for SearXNG search and reading URLs as Markdown";
+
+  inputs.nixpkgs.url = "github:NixOS/nixpkgs/nixos-unstable";
+
+  outputs =
+    { self, nixpkgs }:
+    let
+      inherit (builtins.fromTOML (builtins.readFile ./pyproject.toml)) project;
+
+      eachSystem =
+        f:
+        nixpkgs.lib.genAttrs [ "x86_64-linux" "aarch64-linux" "aarch64-darwin" ] (
+          system: f system nixpkgs.legacyPackages.${system}
+        );
+
+      # nixpkgs ships the 2.x SDK as mcp_2 for as long as mcp means 1.x.
+      dependencies = ps: [ (ps.mcp_2 or ps.mcp) ps.httpx ps.lxml ps.pypdfium2 ];
+    in
+    {
+      packages = eachSystem (
+        _: pkgs: {
+          default = pkgs.python3Packages.buildPythonApplication {
+            pname = "searxng-mcp";
+            inherit (project) version;
+            pyproject = true;
+            src = self;
+            build-system = [ pkgs.python3Packages.hatchling ];
+            dependencies = dependencies pkgs.python3Packages;
+            # cacert: the builder points SSL_CERT_FILE at a file that does not exist.
+            nativeCheckInputs = [ pkgs.python3Packages.pytestCheckHook pkgs.python3Packages.trustme pkgs.cacert ];
+            pythonImportsCheck = [ "searxng_mcp" ];
+            __darwinAllowLocalNetworking = true;
+            meta = {
+              inherit (project) description;
+              license = nixpkgs.lib.licenses.mit;
+              mainProgram = "searxng-mcp";
+            };
+          };
+        }
+      );
+
+      apps = eachSystem (
+        system: _: {
+          default = {
+            type = "app";
+            program = nixpkgs.lib.getExe self.packages.${system}.default;
+          };
+        }
+      );
+
+      devShells = eachSystem (
+        _: pkgs: {
+          default = pkgs.mkShell {
+            packages = [ (pkgs.python3.withPackages (ps: dependencies ps ++ [ ps.mypy ps.pytest ps.trustme ])) pkgs.ruff ];
+          };
+        }
+      );
+
+      checks = eachSystem (system: _: { package = self.packages.${system}.default; });
+
+      nixosModules.default =
+        { config, lib, pkgs, ... }:
+        let
+          inherit (lib) mkOption types;
+          cfg = config.services.searxng-mcp;
+
+          secretFile =
+            description:
+            mkOption {
+              inherit description;
+              # A string, because a path literal would be copied into the world-readable store.
+              type = types.nullOr (types.strMatching "/.+");
+              default = null;
+            };
+          secrets = lib.filterAttrs (_: file: file != null) {
+            SEARXNG_URL = cfg.searxngUrlFile;
+            JINA_API_KEY = cfg.jinaApiKeyFile;
+            SEARXNG_MCP_TOKEN = cfg.authTokenFile;
+          };
+          searxPort = config.services.searx.settings.server.port or 8888;
+        in
+        {
+          options.services.searxng-mcp = {
+            enable = lib.mkEnableOption "the SearXNG MCP server";
+            package = mkOption {
+              type = types.package;
+              default = self.packages.${pkgs.stdenv.hostPlatform.system}.default;
+              defaultText = lib.literalExpression "searxng-mcp.packages.\${system}.default";
+              description = "Package to run.";
+            };
+            host = mkOption {
+              type = types.str;
+              default = "127.0.0.1";
+              description = "Address to listen on.";
+            };
+            port = mkOption {
+              type = types.port;
+              default = 3009;
+              description = "Port to listen on.";
+            };
+            searxngUrl = mkOption {
+              type = types.str;
+              default = "http://127.0.0.1:8888";
+              example = "https://search.example.org";
+              description = "SearXNG instance, or several separated by commas. It enters the store: no password here.";
+            };
+            localSearx = lib.mkEnableOption "a local services.searx with JSON on, as the backend";
+            openFirewall = lib.mkEnableOption "the firewall rule for the port";
+            searxngUrlFile = secretFile "File holding a SearXNG URL with a password, in place of searxngUrl.";
+            jinaApiKeyFile = secretFile "File holding the Jina Reader API key.";
+            authTokenFile = secretFile "File holding the bearer token clients must send.";
+            environment = mkOption {
+              type = types.attrsOf types.str;
+              default = { };
+              description = "Further settings as environment variables. Not for secrets.";
+            };
+          };
+
+          config = lib.mkIf cfg.enable {
+            assertions = [
+              {
+                assertion = builtins.elem cfg.host [ "127.0.0.1" "::1" "localhost" ] || cfg.authTokenFile != null;
+                message = "services.searxng-mcp: listening beyond loopback needs authTokenFile.";
+              }
+              {
+                assertion = builtins.match ".*@.*" cfg.searxngUrl == null;
+                message = "services.searxng-mcp: a password in searxngUrl would enter the store; use searxngUrlFile.";
+              }
+            ];
+
+            services.searx = lib.mkIf cfg.localSearx {
+              enable = true;
+              settings.search.formats = [ "html" "json" ];
+            };
+            services.searxng-mcp.searxngUrl = lib.mkIf cfg.localSearx (
+              lib.mkDefault "http://127.0.0.1:${toString searxPort}"
+            );
+            networking.firewall.allowedTCPPorts = lib.optional cfg.openFirewall cfg.port;
+
+            systemd.services.searxng-mcp = {
+              description = "SearXNG MCP server";
+              wantedBy = [ "multi-user.target" ];
+              after = [ "network.target" ] ++ lib.optional cfg.localSearx "searx.service";
+              environment =
+                {
+                  SEARXNG_MCP_TRANSPORT = "http";
+                  SEARXNG_MCP_HOST = cfg.host;
+                  SEARXNG_MCP_PORT = toString cfg.port;
+                }
+                // lib.optionalAttrs (cfg.searxngUrlFile == null) { SEARXNG_URL = cfg.searxngUrl; }
+                // lib.mapAttrs' (name: _: lib.nameValuePair "${name}_FILE" "%d/${name}") secrets
+                // cfg.environment;
+              serviceConfig = {
+                ExecStart = lib.getExe cfg.package;
+                LoadCredential = lib.mapAttrsToList (name: file: "${name}:${file}") secrets;
+                Restart = "on-failure";
+                RestartSec = 2;
+                DynamicUser = true;
+                UMask = "0077";
+                CapabilityBoundingSet = "";
+                ProtectSystem = "strict";
+                ProtectProc = "invisible";
+                ProcSubset = "pid";
+                # AF_UNIX reaches the name-service daemon; glibc's resolver uses AF_NETLINK.
+                RestrictAddressFamilies = [ "AF_INET" "AF_INET6" "AF_UNIX" "AF_NETLINK" ];
+                SystemCallArchitectures = "native";
+                SystemCallFilter = [ "@system-service" "~@privileged" ];
+                SystemCallErrorNumber = "EPERM";
+              }
+              // lib.genAttrs [
+                "LockPersonality" "NoNewPrivileges" "PrivateDevices" "PrivateTmp" "PrivateUsers"
+                "PrivateMounts" "ProtectClock" "ProtectControlGroups" "ProtectHome" "ProtectHostname"
+                "ProtectKernelLogs" "ProtectKernelModules" "ProtectKernelTunables"
+                "RestrictNamespaces" "RestrictRealtime" "RestrictSUIDSGID"
+              ] (_: true);
+            };
+          };
+        };
+    };
+}
