@@ -1,0 +1,79 @@
+"""What the benchmarks share: the data set, the word score, processes and tables."""
+
+import gzip
+import json
+import os
+import re
+import sys
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+sys.path.insert(0, str(Path(__file__).parent.parent))  # for the module, and for the stubs of its tests
+
+PROGRAM = str(Path(sys.executable).with_name("searxng-mcp"))
+LINK_TARGET = r"\((?:[^()\n]|\([^()\n]*\))*\)"
+NOT_WORDS = re.compile(rf"!\[[^\]\n]*\]{LINK_TARGET}|(?<=\]){LINK_TARGET}|^\s*```+\S*|\\(?=[_*])|<br>", re.M)
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str
+    url: str
+    kind: str
+    html: str
+    truth: str
+
+    @property
+    def held_out(self) -> bool:
+        """A fifth of the domains, whose pages nobody studies."""
+        return zlib.crc32((urlsplit(self.url).hostname or "").removeprefix("www.").encode()) % 5 == 0
+
+
+def load_wcxb(split: str) -> list[Sample]:
+    samples = []
+    for file in sorted(Path(split, "ground-truth").glob("*.json")):
+        record = json.loads(file.read_bytes())
+        html = gzip.decompress(Path(split, "html", f"{file.stem}.html.gz").read_bytes()).decode(errors="replace")
+        kind = record["_internal"]["page_type"]["primary"].replace("category", "collection")
+        samples.append(Sample(file.stem, record["url"] or "", kind, html, record["ground_truth"]["main_content"] or ""))
+    return samples
+
+
+def words(markdown: str) -> list[str]:
+    return re.findall(r"\w+", NOT_WORDS.sub("", markdown).lower())
+
+
+def recall_and_f1(markdown: str, truth: str) -> tuple[float, float]:
+    got, wanted = Counter(words(markdown)), Counter(re.findall(r"\w+", truth.lower()))
+    if not wanted:
+        return (0, 0) if got else (1, 1)
+    common = (got & wanted).total()
+    return common / wanted.total(), 2 * common / (got.total() + wanted.total())
+
+
+def loopback_only(stub_url: str) -> dict[str, str]:
+    settings = {"SEARXNG_MCP_READERS": "local", "SEARXNG_MCP_ALLOW_NETWORKS": "127.0.0.1", "SEARXNG_URL": stub_url}
+    return {"PATH": os.environ["PATH"], **settings}
+
+
+def megabytes(pid: int, field: str = "VmRSS") -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1000
+
+
+def large_page(size: int) -> str:
+    """A page that is dense in elements, which is the converter's worst case."""
+    part = (
+        '<h2>Part {0}</h2><p>The tide at port {0} rises by <b>two metres</b>, as <a href="/t/{0}">the table</a> shows '
+        "for every day of the coming month.</p><ul><li>High water at noon<li>Low water at dusk</ul>"
+    )
+    return "<title>Ports</title><h1>Ports</h1>" + "".join(
+        map(part.format, range(size // len(part.format(size // 999))))
+    )
+
+
+def print_table(columns: list[str], rows: dict[str, list[str]]) -> None:
+    lines = [["", *columns], ["---"] * (len(columns) + 1), *([name, *cells] for name, cells in rows.items())]
+    print("\n".join(f"| {' | '.join(line)} |" for line in lines), end="\n\n", flush=True)

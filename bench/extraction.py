@@ -1,0 +1,70 @@
+"""Score main-content extraction beside the dedicated extractors.
+
+uv run --python 3.12 --with trafilatura --with rs-trafilatura bench/extraction.py WCXB_SPLIT
+"""
+
+import sys
+import time
+from collections import defaultdict
+from statistics import mean
+
+import lxml.html
+import rs_trafilatura
+import trafilatura
+from common import Sample, load_wcxb, print_table, recall_and_f1, words
+
+from searxng_mcp import html_to_markdown
+
+EXTRACTORS = {
+    "searxng-mcp": html_to_markdown,
+    "rs-trafilatura": lambda html, url: rs_trafilatura.extract(html, url=url).main_content,
+    "trafilatura": lambda html, url: trafilatura.extract(html, url=url, output_format="markdown"),
+}
+
+
+def code_lines(text: str) -> str:
+    """Lines without the margin of a list or a quote, which keeps their indentation comparable."""
+    return "\n".join(
+        filter(None, (line.lstrip(" >\t\xa0").rstrip() for line in text.replace("\xa0", " ").splitlines()))
+    )
+
+
+def structures(sample: Sample) -> tuple[list[str], list[list[str]]]:
+    """The blocks of code and the last rows of data tables that belong to the content."""
+    root = lxml.html.document_fromstring(sample.html.encode() or b"<p>", lxml.html.HTMLParser(encoding="utf-8"))
+    truth = " ".join(words(sample.truth))
+    code = [code_lines(pre.text_content()) for pre in root.iter("pre")]
+    last_rows = root.xpath("//table[.//th and not(.//table) and count(.//tr) > 2]/descendant::tr[last()][*[2]]")
+    rows = [words(" ".join(cell.text_content() for cell in row.xpath("*"))) for row in last_rows]
+    return (
+        [block for block in code if "\n" in block and len(words(block)) > 5 and " ".join(words(block)) in truth],
+        [row for row in rows if len(row) > 2 and " ".join(row) in truth],
+    )
+
+
+def main(split: str) -> None:
+    scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for sample in load_wcxb(split):
+        code, rows = structures(sample)
+        for name, extract in EXTRACTORS.items():
+            began = time.process_time()
+            markdown = extract(sample.html, sample.url) or ""
+            scores["CPU per page, ms"][name].append(1000 * (time.process_time() - began))
+            recall, f1 = recall_and_f1(markdown, sample.truth)
+            for group in ("all pages", f"{'held-out' if sample.held_out else 'tuning'} pages", sample.kind):
+                scores[f"F1, {group}"][name].append(f1)
+            scores["Pages with half their content lost"][name].append(recall < 0.5)
+            scores["Characters per page"][name].append(len(markdown))
+            lines, table_lines = code_lines(markdown), [words(line) for line in markdown.splitlines() if "|" in line]
+            scores["Whole code blocks"][name] += [block in lines for block in code]
+            scores["Whole table rows"][name] += [row in table_lines for row in rows]
+    forms = {"F1": ".3f", "CP": ".1f", "Ch": ",.0f"}
+    table = {
+        row: [format(mean(values), forms.get(row[:2], ".1%")) for values in by_name.values()]
+        for row, by_name in sorted(scores.items())
+    }
+    print_table(list(EXTRACTORS), table)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
