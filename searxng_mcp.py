@@ -55,12 +55,13 @@ from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime, timedelta
 from email.utils import mktime_tz, parsedate_tz
 from functools import cached_property, lru_cache, partial
+from heapq import nlargest
 from html import escape as escape_html
 from html import unescape
 from http.client import responses
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 from itertools import accumulate, chain, dropwhile, islice, pairwise, repeat, takewhile, zip_longest
-from operator import is_not
+from operator import is_not, itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 from urllib.parse import quote, unquote, urlencode, urljoin
@@ -536,8 +537,8 @@ class Builder:
             name = (get("property") or get("name") or get("itemprop") or get("http-equiv") or "").lower()
             if name != "refresh" or not self.is_within("noscript"):
                 self.tree.meta.setdefault(name, get("content", ""))
-        elif tag == "base" and "href" in attrs:
-            self.tree.meta.setdefault("<base>", attrs["href"])
+        elif "href" in attrs and (tag == "base" or get("rel") == "canonical"):
+            self.tree.meta.setdefault(f"<{tag}>", attrs["href"])
         elif tag == "script":
             return get("type", "").startswith(("application/ld+json", "math/tex"))
         return tag == "title" or (tag == "template" and "shadowrootmode" in attrs)
@@ -682,9 +683,11 @@ class Selector:
     def __init__(self, tree: Tree, url: str) -> None:
         self.tree = tree
         types = " ".join(str(record.get("@type")) for record in tree.records)
-        self.is_thread = bool(re.search("DiscussionForumPosting|QAPage", types) or THREAD_URL.search(url))
+        addresses = f"{url} {tree.meta.get('<link>')} {tree.meta.get('og:url')}"
+        self.is_thread = bool(re.search("DiscussionForumPosting|QAPage", types) or THREAD_URL.search(addresses))
         self.has_subject = bool(re.search("Article|Posting|Product|Recipe", types) or tree.root.holds & HOLDS_STORY)
         self.total = tree.root.prose  # the prose that there was before the rule at work
+        self.passed = 0  # the prose in the paragraphs that the rule for teasers has seen
         self.seen: set[str] = set()
 
     def whole_page(self) -> Node:
@@ -806,7 +809,9 @@ class Selector:
         return False
 
     def teasers(self, node: Node, _parent: Node, _previous: Node | None) -> bool:
-        if not node.holds & HOLDS_HEADING or node.holds & HOLDS_H1 or not node.linked:
+        """Cards that lead to other pages, once the text is mostly over. Before that they are part of it."""
+        self.passed += node.prose if node.tag == "p" else 0
+        if self.passed < self.total / 4 or not node.holds & HOLDS_HEADING or node.holds & HOLDS_H1:
             return False
         cards = [child for child in node.elements() if child.holds & HOLDS_HEADING and child.size < 500]
         return len(cards) > 1 and sum(card.size for card in cards if is_teaser(card)) > node.size * 0.7
@@ -896,6 +901,7 @@ def is_teaser(card: Node) -> bool:
 BREAK = "\0<br>\0"
 EMPHASIS = {"b": "**", "strong": "**", "i": "*", "em": "*", "del": "~~", "s": "~~", "strike": "~~"}
 EMPHASIZED = re.compile(r"\0(\*\*?|~~)\0(.*?)\0\1\0")
+RAISED_BEFORE_DIGIT = re.compile(r"\0([\^_])([^\0(]+)\0(?=\d)")  # 2^(3)4 is not 2^34
 INVISIBLE = re.compile("[\x01-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\U000e0000-\U000e007f]")
 LOOKS_INLINE = re.compile(
     r"""[\\`*_<&\]~](?:
@@ -949,7 +955,7 @@ def finish_lines(marked: str) -> list[str]:
     for line in marked.split(BREAK):
         for mark in ("**", "*", "~~"):
             line = line.replace(f"\0{mark}\0\0{mark}\0", "")
-        line = re.sub(r"\0([\^_])([^\0(]+)\0(?=\d)", "\0\\1(\\2)\0", line)  # 2^(3)4
+        line = RAISED_BEFORE_DIGIT.sub("\0\\1(\\2)\0", line)
         pieces = EMPHASIZED.sub(settle_emphasis, line).replace("!\0[", "\0\\![").split("\0")
         pieces[::2] = map(escape_inline, pieces[::2])
         lines.append("".join(pieces).strip())
@@ -1016,14 +1022,16 @@ def number(value: str | None, default: int) -> int:
 
 def link_target(url: str) -> str:
     """A URL that can neither end a Markdown link nor break out of it."""
-    unsafe = r"[\s<>\\|`\x00-\x1f]" if re.fullmatch(r"[^()]*(?:\([^()]*\)[^()]*)*", url) else r"[\s<>\\|`\x00-\x1f()]"
-    return re.sub(unsafe, lambda match: quote(match[0]), url)
+    unbalanced = "()" * (("(" in url or ")" in url) and not re.fullmatch(r"[^()]*(?:\([^()]*\)[^()]*)*", url))
+    return re.sub(rf"[\s<>\\|`\x00-\x1f{unbalanced}]", lambda match: quote(match[0]), url)
 
 
 def absolute(base: str, reference: str) -> str:
     """The URL that a reference names, or nothing if it is malformed or is no address, like data: or javascript:."""
     url = reference.strip()
-    if not url.startswith(("https://", "http://")):
+    if re.fullmatch(r"(?:/[\w%-][\w%.-]*)+/?", url) and (site := re.match(r"https?://[^/?#]+", base)):
+        url = site[0] + url  # the commonest kind, at a tenth of the cost
+    elif not url.startswith(("https://", "http://")):
         try:
             url = urljoin(base, re.sub(r"[\x00-\x1f]", "", url))
         except ValueError:
@@ -1094,8 +1102,9 @@ class Writer:
             if isinstance(child, str) or not child.holds:
                 run.append(child)
                 continue
-            self.paragraph(run, out)
-            run = []
+            if run:
+                self.paragraph(run, out)
+                run = []
             if not child.dropped:
                 BLOCK_WRITERS.get(child.tag, Writer.container)(self, child, out)
         self.paragraph(run, out)
@@ -1293,7 +1302,7 @@ def needs_space(left: str, right: str) -> bool:
     """Whether two elements that touch in the source are separate words, which style sheets would set apart."""
     if left.endswith(")\0") and right.startswith("\0["):
         return True
-    return (left[-1].islower() or left[-1].isdigit() or left[-1] in ".:)") and (
+    return (left[-1].islower() or left[-1].isdigit() or left[-1] in ".:)?!") and (
         right[0].isupper() or right[0] in "$€£" or (right[0].isdigit() and left[-1].isalpha())
     )
 
@@ -1376,7 +1385,9 @@ def byline(tree: Tree) -> tuple[str, str]:
     dates = [meta("article:published_time"), *(stated(r.get("datePublished")) for r in records)]
     dates += map(meta, ("datepublished", "citation_date", "dc.date", "date", "<time>"))
     author = next((name for name in authors if name and "://" not in name), "")
-    return one_line(author), short_date(next(filter(None, dates), ""))
+    changes = [meta("article:modified_time"), *(stated(r.get("dateModified")) for r in records)]
+    published, updated = (short_date(next(filter(None, each), "")) for each in (dates, changes))
+    return one_line(author), published + f" (updated {updated})" * (updated[:7] > published[:7] > "")
 
 
 def short_date(text: str) -> str:
@@ -1402,7 +1413,7 @@ LINK_OR_CODE = re.compile(
       | !?\[ (?P<label>(?:[^\[\]\\\n]++ | \\. | \[[^\[\]\n]*+\])*+) \] \( (?:[^()\n]++ | \([^()\n]*+\))*+ \)""",
     re.X,
 )
-TABLE_HEAD = re.compile(r" *\|.*\n *\|[-:| ]+\n")
+TABLE_HEAD = re.compile(r"^\|.{0,2000}+\n\|[-:| ]+\n", re.M)
 # Punctuation, rather than \W, which would split Hindi and Thai words at their vowel signs.
 PUNCTUATION = re.compile(r"[\s!-/:-@\[-`{-~\xa1-\xbf\u060c\u061b\u061f\u0964\u2000-\u206f\u3000-\u3004\u3008-\u301f]+")
 ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05c7\u0640\u064b-\u065f]")
@@ -1439,10 +1450,12 @@ def clip(text: str, most: int) -> str:
     return text if len(text) <= most else text[: max(most - 1, 0)].rstrip() + "…" * (most > 0)
 
 
+def link_label(match: re.Match[str]) -> str:
+    return match["kept"] or ("" if match[0].startswith("!") else without_links(match["label"]))
+
+
 def without_links(markdown: str) -> str:
-    if "](" not in markdown:
-        return markdown
-    return LINK_OR_CODE.sub(lambda m: m["kept"] or ("" if m[0][0] == "!" else without_links(m["label"])), markdown)
+    return LINK_OR_CODE.sub(link_label, markdown) if "](" in markdown else markdown
 
 
 def folded(text: str) -> str:
@@ -1466,24 +1479,35 @@ def query_words(query: str) -> Iterator[list[str]]:
             yield grams(f" {abjad or word} ", 3 if abjad else 4)
 
 
-def rank(query: str, texts: list[str]) -> list[int]:
-    """The indexes of the folded texts that match the query, best first, by BM25."""
-    words, mean = list(query_words(query)), sum(map(len, texts)) / max(len(texts), 1)
+def bm25(words: list[list[str]], texts: list[str]) -> tuple[list[float], dict[str, float]]:
+    """The score of each text, and the weight of each n-gram."""
+    mean = sum(map(len, texts)) / max(len(texts), 1)
     norms = [0.9 * (0.4 + 0.6 * len(text) / mean) for text in texts]
     scores, weights = [0.0] * len(texts), {}
-    for gram in islice(dict.fromkeys(gram for word in words for gram in word), 200):
+    for gram, siblings in {gram: len(word) for word in words for gram in word}.items():
         found = [(index, count) for index, count in enumerate(map(str.count, texts, repeat(gram))) if count]
-        weights[gram] = weight = math.log(1 + (max(len(texts), 20) - len(found) + 0.5) / (len(found) + 0.5))
+        rarity = math.log(1 + (max(len(texts), 20) - len(found) + 0.5) / (len(found) + 0.5))
+        weights[gram] = weight = rarity / math.sqrt(siblings)  # or a long word would outweigh a rare one
         for index, count in found:
             scores[index] += weight * count / (count + norms[index])
-    order = sorted(filter(scores.__getitem__, range(len(texts))), key=scores.__getitem__, reverse=True)
-    # Any text shares a few n-grams with any query. A match needs most of a word that is a fair part of the query.
-    matched = {
-        g for word in words for i in order[:5] if sum(g in texts[i] for g in word) > len(word) * 0.67 for g in word
-    }
-    if sum(weights.get(gram, 0) for gram in matched) <= sum(weights.values()) * 0.15:
-        return []
-    return [index for index in order if scores[index] >= scores[order[0]] * 0.3]
+    return scores, weights
+
+
+def rank(query: str, texts: list[str]) -> list[int]:
+    """The indexes of the folded texts that match the query: first those that bring a new part of it, then the best."""
+    words = [word[:30] for word in islice(query_words(query), 50)]
+    scores, weights = bm25(words, texts)
+    best = nlargest(60, range(len(texts)), key=scores.__getitem__)
+    leading, others, missing, total = [], [], set(weights), sum(weights.values())
+    for place, index in enumerate(best):
+        # Any text shares a few n-grams with any query, so a word counts only if most of it is there.
+        held = {gram for word in words if sum(g in texts[index] for g in word) > len(word) * 0.67 for gram in word}
+        if sum(weights[gram] for gram in held & missing) > total * 0.12:
+            leading.append(index)
+            missing -= held
+        elif held and scores[index] > scores[best[0]] * min(0.3 + place / 30, 0.75):  # the bar rises with the place
+            others.append(index)
+    return sorted(leading + others, key=lambda index: index not in (best[0], *leading)) if leading else []
 
 
 class Document:
@@ -1491,6 +1515,7 @@ class Document:
 
     def __init__(self, text: str, *, is_markdown: bool = True) -> None:
         self.text, self.is_markdown = text, is_markdown
+        self.shifts = [(0, 0)]  # where links were taken out: an offset here, and the same place in the original
         self.fences: list[Fence] = []
         self.headings: list[Heading] = []
         padded, position = f"\n\n{text}" if is_markdown else "", 1
@@ -1518,9 +1543,38 @@ class Document:
     @cached_property
     def unlinked(self) -> Document:
         edges = [0, *(edge for fence in self.fences for edge in (fence.start, fence.end)), len(self.text)]
-        parts = [self.text[start:end] for start, end in pairwise(edges)]
-        parts[::2] = map(without_links, parts[::2])
-        return Document("".join(parts))
+        between = zip(edges[::2], edges[1::2], strict=True) if self.is_markdown else ()
+        pieces, shifts = [], [(0, 0)]
+        for match in (match for span in between for match in LINK_OR_CODE.finditer(self.text, *span)):
+            size, position = shifts[-1]
+            pieces.append(self.text[position : match.start()] + link_label(match))
+            shifts.append((size + len(pieces[-1]), match.end()))
+        if not pieces:
+            return self
+        document = Document("".join(pieces) + self.text[shifts[-1][1] :])
+        document.shifts = shifts
+        return document
+
+    def public(self, offset: int) -> int:
+        """Replies give offsets in the original, so that they hold with links and without."""
+        here, there = self.shifts[bisect_right(self.shifts, offset, key=itemgetter(0)) - 1]
+        return there + offset - here
+
+    def private(self, offset: int) -> int:
+        index = bisect_right(self.shifts, offset, key=itemgetter(1))
+        here, there = self.shifts[index - 1]
+        return min([here + offset - there, *(here for here, _ in self.shifts[index : index + 1])])
+
+    def table_head(self, offset: int) -> str:
+        """The header of the table in whose midst an offset lies."""
+        if not self.text.startswith("|", offset) or TABLE_HEAD.match(self.text, offset):
+            return ""
+        index = bisect_right(self.table_heads, offset, key=re.Match.end)
+        return self.table_heads[index - 1][0] if index else ""
+
+    @cached_property
+    def table_heads(self) -> list[re.Match[str]]:
+        return list(TABLE_HEAD.finditer(self.text))
 
     def fence_at(self, offset: int) -> Fence | None:
         """The fence that a cut at this offset would split."""
@@ -1603,8 +1657,8 @@ class Document:
         return {span: self.searchable(*span) for span in spans}
 
     def searchable(self, start: int, end: int) -> str:
-        heading = self.heading_at(start)
-        return folded(without_links(f"{heading.markup[:200] if heading else ''}\n{self.text[start:end]}"))
+        title = heading.markup[:200] if (heading := self.heading_at(start)) else ""
+        return folded(without_links(f"{title}\n{self.table_head(start)}{self.text[start:end]}"))
 
 
 @dataclass(frozen=True)
@@ -1672,39 +1726,35 @@ def find_section(document: Document, name: str) -> list[Heading]:
     raise Failure(f'No section matches "{clip(one_line(name), 80)}". {advice}')
 
 
-def select_span(document: Document, view: View) -> tuple[int, int, str]:
-    """The part of the page that the view is about, and a note that says so."""
-    start, end, note = 0, len(document.text), ""
+def select_section(document: Document, view: View) -> tuple[int, int, str]:
+    """The section that the view is about, or else the whole page, and a note that says which."""
     if view.section:
-        found = find_section(document, view.section)
+        first, *others = find_section(document, view.section)
+        offsets = ", ".join(str(document.public(heading.start)) for heading in others[:4])
+        remark = f" (first of {len(others) + 1}; for others drop section and use offset={offsets})" if others else ""
+    elif view.fragment and not view.query and (found := find_headings(document.headings, view.fragment, loosely=False)):
+        first, remark = found[0], " (from the URL's #fragment; drop it for the whole page)"
     else:  # a question is for the whole page, wherever the link pointed
-        found = (
-            find_headings(document.headings, view.fragment, loosely=False) if view.fragment and not view.query else []
-        )
-    if found:
-        start, end = found[0].start, document.section_ends[found[0].start]
-        note = f"Section: {clip(found[0].title, 60)}" + (
-            "" if view.section else " (from the URL's #fragment; drop it for the whole page)"
-        )
-        note += f" (the first of {len(found)}; name its parent too, as in A > B)" * (
-            len(found) > 1 and bool(view.section)
-        )
+        return 0, len(document.text), ""
+    end = document.section_ends[first.start]
+    if "\n" not in document.text[first.start : end].strip():  # a bare heading shares the text of the next
+        end = document.section_ends.get(end, end)
+    return first.start, end, f"Section: {clip(first.title, 50)}{remark}"
+
+
+def select_span(document: Document, view: View, start: int, end: int) -> Span:
     if view.paragraph_range:
         first, last = view.paragraph_range
-        spans = list(islice(document.paragraphs(start, end), last))
+        spans = list(islice(document.paragraphs(start, end), last or first))
         if first > len(spans):
             raise Failure(f"paragraph_range starts at {first}, but there are only {len(spans)} paragraphs.")
-        start, end = spans[first - 1][0], spans[-1][1]
-    if view.offset:  # no offset that we hand out lies before the span, so such a one counts from the span's start
-        start = view.offset if view.offset >= start else start + view.offset
+        start, end = spans[first - 1][0], spans[-1][1] if last else end
+    if offset := document.private(view.offset):
+        # No offset that we hand out lies before the span, so such a one counts from the span's start.
+        start = offset if offset >= start else start + offset
         if start >= end:
-            raise Failure(f"offset={view.offset} is past the end, which is at {end}.")
-    return start, end, note
-
-
-def outline_lines(document: Document, headings: list[Heading]) -> list[str]:
-    ends = document.section_ends
-    return [f"{'#' * min(each.level, 6)} {each.title} ({ends[each.start] - each.start:,})" for each in headings]
+            raise Failure(f"offset={view.offset} is past the end, which is at {document.public(end)}.")
+    return start, end
 
 
 def fitting(lines: list[str], budget: int) -> list[str]:
@@ -1713,14 +1763,13 @@ def fitting(lines: list[str], budget: int) -> list[str]:
 
 def outline_view(document: Document, start: int, end: int, budget: int) -> str:
     if not (headings := document.headings_in(start, end)):
-        return f"[No headings, in {end - start:,} characters. Use query, or read it from the start.]"
-    lines = fitting(outline_lines(document, headings[: budget // 8]), budget - 120)
-    more = (
-        f"\n[Cut: {len(lines)} of {len(headings)} headings. Continue with offset={headings[len(lines)].start}.]"
-        if headings[len(lines) :]
-        else ""
-    )
-    return "\n".join(["Sections, with sizes in characters:", *lines]) + more
+        return f"[No headings, in {end - start:,} characters.]"
+    sizes = ((each, document.section_ends[each.start] - each.start) for each in headings[: budget // 8])
+    lines = fitting([f"{'#' * min(each.level, 6)} {each.title} ({size:,})" for each, size in sizes], budget - 130)
+    if len(lines) < len(headings):
+        offset = document.public(headings[len(lines)].start)
+        lines.append(f"[Cut: {len(lines)} of {len(headings)} headings. Continue with read_headings, offset={offset}.]")
+    return "\n".join(["Sections, with sizes in characters:", *lines])
 
 
 def short_outline(document: Document, start: int, end: int, budget: int) -> str:
@@ -1741,24 +1790,21 @@ def text_view(document: Document, start: int, end: int, budget: int, *, first: b
     if document.cut(start, end, budget) == end:
         return document.excerpt(start, end)
     hint = "\n\n[Cut at character {0:,} of {1:,}. Continue with offset={0}, or ask with query.]"
-    budget -= len(hint.format(end, end))
+    budget -= len(hint.format(total := document.public(end), total))
     ahead = short_outline(document, start + budget * 3 // 4, end, min(800, budget // 4)) if first else ""
     stop = document.cut(start, end, budget - len(ahead))
-    return document.excerpt(start, stop) + hint.format(stop, end) + ahead
+    return document.excerpt(start, stop) + hint.format(document.public(stop), total) + ahead
 
 
 def passage(document: Document, start: int, end: int) -> str:
     """An excerpt under a label that marks the gap before it, and gives its offset and heading path."""
-    titles, heading = [], document.heading_at(start)
-    while heading:
-        titles.append(clip(heading.title, 50))
+    titles: list[str] = []
+    heading = document.heading_at(start)
+    while heading and len(titles) < 3:
+        titles.insert(0, clip(heading.title, 35 if titles else 70))
         heading = heading.parent
-    text = document.excerpt(start, end)
-    if text.startswith("|") and not TABLE_HEAD.match(document.text, start):  # rows need their header
-        block = document.text.rfind("\n\n", 0, start)
-        head = TABLE_HEAD.match(document.text, block + 2 if block >= 0 else 0, start)
-        text = head[0] + text if head and len(head[0]) < PASSAGE_CHARS else text
-    return f"[… {' > '.join(titles[2::-1])}{' | ' * bool(titles)}offset={start}]\n{text}"
+    label = f"[… {' > '.join(titles)}{' | ' * bool(titles)}offset={document.public(start)}]"
+    return f"{label}\n{document.table_head(start)}{document.excerpt(start, end)}"
 
 
 def joined(spans: list[Span]) -> list[Span]:
@@ -1770,28 +1816,30 @@ def joined(spans: list[Span]) -> list[Span]:
     return result
 
 
-def passages_view(document: Document, query: str, start: int, end: int, budget: int) -> str:
-    """The passages that best answer the query, in page order; nothing if none does."""
+def best_spans(document: Document, query: str, start: int, end: int, budget: int) -> list[Span]:
     spans = [(max(a, start), min(b, end)) for a, b in document.passages if a < end and b > start]
-    texts = [document.passages.get(span) or document.searchable(*span) for span in spans]
-    ranked = [spans[index] for index in rank(query, texts)]
+    ranked = [spans[at] for at in rank(query, [document.passages.get(s) or document.searchable(*s) for s in spans])]
     if ranked and (excess := len(passage(document, *ranked[0])) + 2 - budget) > 0:  # look closer at the best one
         spans = list(document.pieces(*ranked[0], max(20, (ranked[0][1] - ranked[0][0] - excess) * 2 // 3)))
-        ranked = [spans[index] for index in rank(query, [document.searchable(*span) for span in spans])] or spans
+        return [spans[at] for at in rank(query, [document.searchable(*span) for span in spans])] or spans
+    return ranked
+
+
+def passages_view(document: Document, query: str, start: int, end: int, budget: int) -> str:
+    """The passages that best answer the query, in page order; nothing if none does."""
+    more = "\n\n[More matches: raise max_chars.]"
     chosen: list[Span] = []
-    for a, b in ranked[: 10 + budget // 200]:
+    left, cut = budget - len(more), False
+    for a, b in (ranked := best_spans(document, query, start, end, left)):
         before, after = document.fence_at(a), document.fence_at(b)
         whole_code = (max(start, before.start) if before else a, min(end, after.end) if after else b)
-        for span in dict.fromkeys([whole_code, (a, b)]):
-            if any(c <= span[0] and span[1] <= d for c, d in chosen):
-                break
-            if span[1] - span[0] <= budget and (cost := len(passage(document, *span)) + 2) <= budget:
-                chosen.append(span)
-                budget -= cost
-                break
-    return "\n\n".join(passage(document, *span) for span in joined(chosen)) or (
-        passage(document, *ranked[0]) if ranked else ""
-    )
+        if any(c <= a and b <= d for c, d in chosen):
+            continue
+        if fits := [span for span in (whole_code, (a, b)) if len(passage(document, *span)) + 2 <= left]:
+            chosen.append(fits[0])
+            left -= len(passage(document, *fits[0])) + 2
+        cut = cut or not fits
+    return "\n\n".join(passage(document, *span) for span in joined(chosen or ranked[:1])) + more * cut
 
 
 def page_header(page: Page, budget: int) -> str:
@@ -1808,13 +1856,14 @@ def page_header(page: Page, budget: int) -> str:
 
 def show_page(page: Page, view: View, max_chars: int) -> str:
     """A reply of at most `max_chars`: the header, then the view."""
-    document = page.document if view.links or not page.document.is_markdown else page.document.unlinked
-    start, end, note = select_span(document, view)
+    document = page.document if view.links else page.document.unlinked
+    start, end, note = select_section(document, view)
+    start, end = select_span(document, view, start, end)
     head = "\n".join(filter(None, [page_header(page, max_chars // 3), note])) + "\n\n"
     if view.query and not view.read_headings:
         if found := passages_view(document, view.query, start, end, max_chars - len(head)):
             return clip(head + found, max_chars)
-        head += "No passage matches the query. "
+        head += "No passage matches the query; try other words, or a section. "
         max_chars = min(max_chars, len(head) + 3000)
     if view.query or view.read_headings:
         return clip(head + outline_view(document, start, end, max_chars - len(head)), max_chars)
@@ -2345,6 +2394,15 @@ def redirect_target(url: httpx.URL, location: str) -> httpx.URL:
         raise Failure("it redirects to something that is not a valid http or https URL") from None
 
 
+def without_collection(work: Callable[..., T], *arguments: Any) -> T:
+    """For work that makes many objects and no cycles. Sweeping those would stall every thread, and free nothing."""
+    gc.disable()
+    try:
+        return work(*arguments)
+    finally:
+        gc.enable()
+
+
 class Workers:
     """Threads for the work that would stall the event loop.
 
@@ -2359,7 +2417,9 @@ class Workers:
         return await asyncio.get_running_loop().run_in_executor(self.lanes[lane], work, *arguments)
 
     async def convert(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
-        return await self.run("large" if size > 2_000_000 else "small", work, *arguments)
+        if size > 2_000_000:
+            return await self.run("large", without_collection, work, *arguments)
+        return await self.run("small", work, *arguments)
 
     def close(self) -> None:
         for lane in self.lanes.values():
@@ -3275,12 +3335,12 @@ VIEW_PARAMETERS = {
     "paragraph_range": Parameter("string", "Like 3, 2-5 or 10-", paragraph_numbers),
     "read_headings": Parameter("boolean", "Return only the outline", boolean),
     "max_chars": SEARCH_PARAMETERS["max_chars"],
+    "links": Parameter("boolean", "false drops link targets, which saves tokens", boolean),
 }
 READ_PARAMETERS = {
     "url": Parameter("string", "", url_text),
     **VIEW_PARAMETERS,
     "offset": Parameter("integer", "Read on from an offset that a reply gave", whole(0, 10**10)),
-    "links": Parameter("boolean", "false drops link targets", boolean),
     "full_page": Parameter("boolean", "Keep navigation, sidebars and comments", boolean),
 }
 BATCH_PARAMETERS = {"urls": Parameter("array", f"At most {MAX_URLS}", url_list), **VIEW_PARAMETERS}
@@ -3365,16 +3425,13 @@ def fit_results(results: Results, wanted: int, errors: dict[int, str], args: Arg
 
 
 def hit_content(page: Page, query: str, budget: int) -> str:
-    document, size = page.document.unlinked if page.document.is_markdown else page.document, len(page.document.text)
-    label = f"[Read by {page.reader}, {size:,} characters; {{}}]\n"
-    budget -= len(label) + 50
-    if budget < 100:
+    document, label = page.document.unlinked, f"[Read by {page.reader}, {len(page.document.text):,} characters"
+    if (budget := budget - len(label) - 45) < 100:
         return ""
-    if found := passages_view(page.document, query, 0, size, budget):
-        return label.format("the passages that match") + found
-    return label.format("no passage matches, so this is its start") + document.excerpt(
-        0, document.cut(0, len(document.text), min(budget, 800))
-    )
+    if found := passages_view(document, query, 0, len(document.text), budget):
+        return f"{label}]\n{clip(found, budget)}"
+    start = document.excerpt(0, document.cut(0, len(document.text), min(budget, 600)))
+    return f"{label}; no passage matches, so here is its start]\n{start}"
 
 
 def show_results(results: Results, outcomes: dict[int, Page | Failure], args: Arguments) -> Reply:
@@ -3506,8 +3563,9 @@ class Tool:
     about: str
     defaults: Arguments = field(default_factory=dict)
 
-    def schema(self) -> Json:
+    def schema(self, max_chars: int) -> Json:
         properties = {name: parameter.schema() for name, parameter in self.parameters.items()}
+        properties["max_chars"]["description"] += f"; default {max_chars}"
         for name, value in self.defaults.items():
             properties[name]["description"] = f"Default {plain(list(value) if isinstance(value, tuple) else value)}"
         return {"type": "object", "properties": properties, "required": list(properties)[:1]}
@@ -3634,7 +3692,12 @@ def create_server(config: Config) -> Server[App]:
 
     hints = types.ToolAnnotations(read_only_hint=True, open_world_hint=True)
     listed = [
-        types.Tool(name=name, description=TOOLS[name].about, input_schema=TOOLS[name].schema(), annotations=hints)
+        types.Tool(
+            name=name,
+            description=TOOLS[name].about,
+            input_schema=TOOLS[name].schema(config.max_chars),
+            annotations=hints,
+        )
         for name in config.tools
     ]
 
@@ -3855,10 +3918,8 @@ def run(given: Arguments, environ: Mapping[str, str]) -> int:
         raise BadArgument(str(error)) from None
     if command:
         return asyncio.run(run_command(config, command, given))
-    gc.disable()  # the SDK's imports make many objects and no garbage
-    server = create_server(config)
+    server = without_collection(create_server, config)  # which imports the SDK
     gc.freeze()
-    gc.enable()
     if settings:
         serve_http(server, settings)
     else:
@@ -3870,7 +3931,7 @@ def run(given: Arguments, environ: Mapping[str, str]) -> int:
 def main() -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
-    gc.set_threshold(50_000, 20, 100)  # a page's tree has no cycles, and sweeping a large one would stall every call
+    gc.set_threshold(10_000)  # most pages are converted between two collections
     sys.setswitchinterval(0.001)  # the event loop gets its turn soon while a thread converts a page
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="\n")

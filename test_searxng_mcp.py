@@ -423,7 +423,7 @@ SELECTION = {
     "named clutter": f'<p>Keep {PROSE}</p><div class="relatedPosts">Clutter</div><aside>Clutter</aside>',
     "link list": f"<p>Keep {PROSE * 3}</p><div><ul>{LINKS}</ul></div>",
     "list that the text leads to": f'<p>{PROSE}</p><ul><li><a href="/a">Keep</a></ul>',
-    "unlucky wrapper": f'<div class="sidebar-layout"><form><p>Keep {PROSE}</form></div><div class="share">Clutter</div>',
+    "unlucky wrapper": f'<div class="sidebar-layout"><form><p>Keep {PROSE}</form></div><p class="share">Clutter',
     "wrapper named footer": f'<h1>Keep</h1><div class="bodyAndFooter"><p>Keep {PROSE}</div>',
     "topical id": f'<p>{PROSE}</p><section id="cookies"><h2>Cookies</h2><p>Keep</section>',
     "topical class": f'<p>{PROSE}</p><div class="post tag-cookies">Keep</div>',
@@ -439,6 +439,8 @@ SELECTION = {
     "sections": f"<section><p>Keep {PROSE}</section><section><p>Keep {PROSE * 9}</section>",
     "comments under an article": f'<article><p>Keep {PROSE}</article><div id="comments"><p>Clutter {PROSE}</div>',
     "teasers": f"<p>Keep {PROSE * 3}</p><div>{TEASERS}</div>",
+    "picks before the text": f"<div>{TEASERS.replace('Clutter', 'Keep')}</div><p>{PROSE * 3}</p>",
+    "thread by its own address": f'<link rel="canonical" href="http://h/threads/1">{POSTS}',
     "listing": f"<h1>Keep</h1><div>{TEASERS.replace('Clutter', 'Keep')}</div>",
     "thread": f'<script type="application/ld+json">{{"@type": "DiscussionForumPosting"}}</script>{POSTS}',
     "thread in noscript": f'<div id="app"></div><noscript><h1>Keep</h1><p>Keep {PROSE}</noscript>',
@@ -639,6 +641,28 @@ def test_links_false_keeps_the_text_and_the_code():
     assert "pip install [x](y)" in view(links=False)
 
 
+def test_offsets_hold_with_links_and_without():
+    markdown = "\n\n".join(f"![A b](http://h/i) [Link {n}](http://h/{'x' * 99}) {PROSE}" for n in range(9))
+    for first, then in ((True, False), (False, True)):
+        text = view(markdown, 2000, links=first)
+        rest = view(markdown, offset=int(re.search(r"offset=(\d+)", text)[1]), links=then)
+        assert re.findall(r"Link (\d)", text + rest) == list("012345678")
+
+
+def test_repeated_and_bare_headings_lead_on():
+    markdown = "## A\n\n## B\n\nb\n\n## A\n\na"
+    text = show_page(Page("http://h/", "local", Document(markdown)), View(section="a"), 500)
+    assert text.endswith(f"use offset={markdown.rindex('## A')})\n\n## A\n\n## B\n\nb")
+
+
+def test_rare_word_in_a_row_counts_with_the_words_of_its_header():
+    rows = "".join(f"| {year} | Somebody{year % 7} |\n" for year in range(1700, 2000))
+    markdown = (
+        f"The physics prize is a prize for physics.\n\n{FILLER}\n\n| Year | Physics prize |\n| --- | --- |\n{rows}"
+    )
+    assert "| 1957 |" in view(markdown, 1500, query="who won the physics prize in 1957")
+
+
 def random_markdown(rng):
     numbers = iter(range(10**6))
 
@@ -724,7 +748,9 @@ def test_passages_keep_code_whole_and_rows_under_their_header():
 
 
 def test_question_with_no_match_gives_the_outline():
-    assert view(query="quantum chromodynamics").startswith("No passage matches the query. Sections")
+    assert view(query="quantum chromodynamics").startswith(
+        "No passage matches the query; try other words, or a section. Sections"
+    )
     assert view(query="groups", section="install").startswith("No passage matches")
 
 
