@@ -60,8 +60,8 @@ from html import escape as escape_html
 from html import unescape
 from http.client import responses
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
-from itertools import accumulate, chain, dropwhile, islice, pairwise, repeat, takewhile, zip_longest
-from operator import is_not, itemgetter
+from itertools import accumulate, chain, islice, pairwise, repeat, zip_longest
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 from urllib.parse import quote, unquote, urlencode, urljoin
@@ -507,6 +507,8 @@ class Builder:
             return
         if node.holds and node.tag == "p":  # libxml2 leaves a <p> open at <section>, <nav> and their like
             node.tag = "div"
+        elif node.tag == "code" and (node.holds == HOLDS_BLOCK or "pre" in node.attrs.get("style", "")):
+            node.tag = "pre" if node.holds or "\n" in node.text().strip() else "code"
         node.holds |= TAG_FLAGS.get(node.tag, 0)
         if size := node.size:
             if node.tag == "a" and "href" in node.attrs:
@@ -539,6 +541,8 @@ class Builder:
                 self.tree.meta.setdefault(name, get("content", ""))
         elif "href" in attrs and (tag == "base" or get("rel") == "canonical"):
             self.tree.meta.setdefault(f"<{tag}>", attrs["href"])
+        elif tag == "svg" and "aria-label" in attrs:
+            self.node.children.append(Node("span", attrs, []))
         elif tag == "script":
             return get("type", "").startswith(("application/ld+json", "math/tex"))
         return tag == "title" or (tag == "template" and "shadowrootmode" in attrs)
@@ -580,6 +584,7 @@ def parse_html(html: str) -> Tree:
 # --- Selecting the main content ---
 
 CHROME_TAGS = word_set("dialog footer nav")
+CLUTTER_TAGS = word_set("aside form label noscript")  # but in threads, where they hold posts and authors
 CHROME_ROLES = word_set("""
     alertdialog banner complementary contentinfo dialog listbox menu menubar navigation radiogroup search toolbar
     tooltip""")
@@ -594,6 +599,7 @@ CLUTTER_WORDS = word_set("""
 SMALL_CLUTTER_WORDS = word_set("""
     actions ad ads badge btn button chat controls cta drawer dropdown feedback filter filters likes menu navbar
     navigation print promo share social tags toc tools tooltip""")
+BIOGRAPHY_WORDS = word_set("author")
 COMMENT_WORDS = word_set("comment commentlist comments disqus reviews")
 PROFILE_WORDS = word_set("author poster postprofile profile user userinfo")
 REVEALED_WORDS = word_set("""
@@ -610,7 +616,9 @@ HIDING_STYLE = re.compile(r"(?:^|;)\s*(?:display\s*:\s*none|visibility\s*:\s*hid
 # Classes that tell a state, a style or a topic, not what the element is: has-sidebar, md:top-nav, tag-cookies.
 DESCRIBING_CLASS = re.compile(r"(?<!\S)(?:\S*[\[:]|(?:has|with|no|is|not|tag|category)[-_]|\S+-(?:with|has|no)-)\S*")
 AUTHOR_MARK = re.compile(r"user|author|member|profil|poster|/u/|/@|/people/", re.I)
-CONTENT_ASIDE = re.compile(r"note|admonition|callout|warning|tip|ingredient|recipe|summary|fact|infobox", re.I)
+CONTENT_ASIDE = re.compile(
+    r"note|admonition|callout|caution|danger|warning|tip|ingredient|recipe|summary|infobox", re.I
+)
 THREAD_URL = re.compile(r"forum|communit|discuss|thread|topic(?!s)|/t/|/questions/|/comments/|/item\?")
 TEXT_BLOCKS = HEADINGS | word_set("blockquote dd dl dt li ol p pre table tbody td th tr ul")
 
@@ -635,12 +643,11 @@ def is_named(node: Node, words: frozenset[str]) -> bool:
         return True
     if "id" not in attrs or words.isdisjoint(named := name_words(attrs["id"][:100])):
         return False
-    # An id made from a heading tells the topic: <section id="cookies"> is about cookies.
-    heading = next((each for each in islice(node.descendants(), 5) if each.tag in HEADINGS), None)
-    topical = (
-        heading and (node.tag == "section" or len(named) > 2) and len(named - name_words(heading.text()[:200])) < 2
-    )
-    return not topical and node.tag not in HEADINGS
+    # An id made from a title tells the topic: <section id="cookies"> is about cookies.
+    firsts = (each for each in node.children[:9] if isinstance(each, Node))
+    title = next((each.text()[:200] for each in firsts if each.tag in HEADINGS), "")
+    is_section = len(named) > 2 or "section" in f"{node.tag} {attrs.get('class')}"
+    return node.tag not in HEADINGS | {"dt"} and not (title and is_section and len(named - name_words(title)) < 2)
 
 
 def prune(node: Node, rule: Rule, dropped: list[Node], *, inline: bool = False) -> list[Node]:
@@ -670,13 +677,6 @@ def recount(node: Node) -> Node:
     return node
 
 
-def path_to(node: Node, wanted: Callable[[Node], object]) -> Iterator[tuple[Node, Node]]:
-    """Each parent and child on the way down through the first wanted children."""
-    while child := next(filter(wanted, node.elements()), None):
-        yield node, child
-        node = child
-
-
 class Selector:
     """Finds a page's content by dropping what is not content, the surest rules first."""
 
@@ -686,6 +686,7 @@ class Selector:
         addresses = f"{url} {tree.meta.get('<link>')} {tree.meta.get('og:url')}"
         self.is_thread = bool(re.search("DiscussionForumPosting|QAPage", types) or THREAD_URL.search(addresses))
         self.has_subject = bool(re.search("Article|Posting|Product|Recipe", types) or tree.root.holds & HOLDS_STORY)
+        self.chrome_words = CHROME_WORDS - name_words(tree.meta.get("<title>", "")[:200])  # a recipe for cookies
         self.total = tree.root.prose  # the prose that there was before the rule at work
         self.passed = 0  # the prose in the paragraphs that the rule for teasers has seen
         self.seen: set[str] = set()
@@ -711,7 +712,6 @@ class Selector:
                 self.apply(node, self.twins, least=node.prose * 0.4)
         if node.linked < node.size / 4:
             self.apply(node, self.links)
-        self.drop_preamble(node)
         return node
 
     def apply(self, node: Node, rule: Rule, least: float | None = None) -> None:
@@ -736,12 +736,12 @@ class Selector:
             return node.tag != "mjx-container" and (previous is not None or "MathJax" in attrs["class"])
         if kind == "gutter":  # some highlighters give the code itself this class
             return re.fullmatch(r"[\d\s]+", node.text()) is not None
-        if (kind and node.holds) or "hidden" in attrs or ("style" in attrs and HIDING_STYLE.search(attrs["style"])):
+        if kind or "hidden" in attrs or ("style" in attrs and HIDING_STYLE.search(attrs["style"])):
             return not self.is_revealed(node, parent, previous)
         if node.tag == "button" and node.size < 200:  # but the titles of tabs and accordions are buttons too
             titles = "aria-controls" in attrs or parent.tag in HEADINGS or node.holds & HOLDS_HEADING
-            return not titles and not node.text().rstrip().endswith("?")
-        return False
+            return not (titles or node.text().rstrip().endswith("?") or in_sentence(node, parent))
+        return node.tag == "noscript" and node.size < LITTLE_TEXT  # a plea to turn scripts on, in any language
 
     def is_revealed(self, node: Node, parent: Node, previous: Node | None) -> bool:
         """Whether people get to see a hidden element: a tab, an accordion's panel, or a page that a script unveils."""
@@ -752,7 +752,7 @@ class Selector:
             return True
         if is_named(node, REVEALED_WORDS) or (node.holds and is_named(parent, REVEALED_WORDS)):
             return True
-        if previous and previous.size < 200 and parent.size == previous.size + node.size:
+        if previous and previous.tag != "p" and previous.size < 200 and parent.size == previous.size + node.size:
             return previous.tag == "button" or previous.text().rstrip().endswith("?")
         titled_elsewhere = self.tree.root.holds & ~node.holds & HOLDS_H1
         return node.prose > max(LITTLE_TEXT, self.total * 0.7) and not titled_elsewhere
@@ -762,7 +762,7 @@ class Selector:
             return False
         if node.tag == "footer" and (parent.tag == "article" or (self.is_thread and node.size < 100)):
             return False  # it may name the author
-        marked = node.tag in CHROME_TAGS or node.attrs.get("role") in CHROME_ROLES or is_named(node, CHROME_WORDS)
+        marked = node.tag in CHROME_TAGS or node.attrs.get("role") in CHROME_ROLES or is_named(node, self.chrome_words)
         if not marked or node.holds & HOLDS_PRE:
             return False
         may_wrap = node.prose > LITTLE_TEXT and not self.tree.root.holds & HOLDS_MAIN and node.tag != "footer"
@@ -773,12 +773,12 @@ class Selector:
             return False
         untitled, small = not node.holds & HOLDS_H1, node.prose < 100 and not node.holds & HOLDS_TABLE
         marked = (
-            (node.tag in ("aside", "form", "label") and not self.is_thread and not CONTENT_ASIDE.search(node.names()))
-            or (node.tag == "noscript" and (node.size < LITTLE_TEXT or not self.is_thread))
+            (node.tag in CLUTTER_TAGS and not self.is_thread and not CONTENT_ASIDE.search(str(node.attrs)))
             or (node.tag == "header" and untitled and node.linked > max(100, node.size / 2))
             or (node.size < 100 and node.attrs.get("aria-hidden") == "true")
             or (node.size < 3 and "avatar" in node.names())
             or is_named(node, CLUTTER_WORDS)
+            or (100 < node.size < 1500 and untitled and not self.is_thread and is_named(node, BIOGRAPHY_WORDS))
             or (small and untitled and is_named(node, SMALL_CLUTTER_WORDS))
         )
         if not marked or self.is_wrapper(node, 0.5) or (node.size > 2 and self.signs_a_post(node)):
@@ -816,67 +816,71 @@ class Selector:
         cards = [child for child in node.elements() if child.holds & HOLDS_HEADING and child.size < 500]
         return len(cards) > 1 and sum(card.size for card in cards if is_teaser(card)) > node.size * 0.7
 
-    def twins(self, node: Node, parent: Node, _previous: Node | None) -> bool:
-        """Layouts for other screens, and carousels, hold the same block again."""
-        if (
-            not node.holds
-            or not 100 < node.size < min(parent.size, 50_000)
-            or node.tag in TEXT_BLOCKS - {"ul", "table"}
-        ):
+    def twins(self, node: Node, parent: Node, previous: Node | None) -> bool:
+        """Layouts for other screens, and carousels, hold the same block again. Under a new heading it is meant."""
+        if not node.holds or not 100 < node.size < min(parent.size, 50_000) or node.tag in TEXT_BLOCKS - {"ul"}:
             return False
         repeated = (text := f"{node.tag} {''.join(node.text().split())}") in self.seen
         self.seen.add(text)
-        return repeated
+        return repeated and not (previous and previous.tag in HEADINGS)
 
-    def links(self, node: Node, _parent: Node, previous: Node | None) -> bool:
+    def links(self, node: Node, parent: Node, previous: Node | None) -> bool:
         if node.linked <= node.size * 0.65 or not node.holds or node.holds & (HOLDS_H1 | HOLDS_PRE | HOLDS_TABLE):
             return False
         if self.signs_a_post(node) or (self.is_thread and node.size < 200 and node.prose > 8):  # or is a short post
             return False
-        if node.tag in ("ul", "ol", "dl"):  # a list that the text leads up to is part of it
-            return not previous or (previous.tag != "p" and previous.tag not in HEADINGS)
-        return node.tag not in TEXT_BLOCKS
+        if previous and is_list(node) and (previous.tag in HEADINGS or (previous.tag == "p" and node.tag != "div")):
+            return False  # the text leads up to it
+        return node.size < parent.size and (is_list(node) or node.tag not in TEXT_BLOCKS)
 
     def narrow(self, node: Node) -> Node:
-        """Descend while one child holds nearly all the text. The title and lead that this passes by are kept."""
-        lead: list[Node] = []
+        """Descend while one child holds most of the text. Within the page's own part, prose beside it comes along."""
+        before: list[Node] = []
+        after: list[Node] = []
+        within = False
         while children := [child for child in node.elements() if child.holds]:
             best = max(children, key=lambda child: child.prose)
-            if best.tag in TEXT_BLOCKS or best.prose < node.prose * self.share_needed(node, best, children):
+            if best.tag in TEXT_BLOCKS or best.prose <= node.prose * self.share_needed(node, best, children):
                 break
-            if not best.holds & HOLDS_H1:
-                before = dropwhile(lambda child: not child.holds & HOLDS_H1, children[: children.index(best)])
-                passed = (each for child in before for each in (child, *child.descendants()))
-                lead += [each for each in passed if each.tag == "h1" or (each.tag == "p" and each.prose > 100)]
+            at, within = children.index(best), within or node.tag in ("article", "main")
+            if not best.holds & HOLDS_H1:  # the title and the lead
+                leads = within or node.holds & HOLDS_H1
+                before += [each for each in children[:at] if each.holds & HOLDS_H1 or (leads and is_prose(each, 40))]
+            if within:
+                after[:0] = [each for each in children[at + 1 :] if is_prose(each, 200)]
             node = best
-        whole = Node("div", NO_ATTRS, [*lead, node])
-        whole.size, whole.linked, whole.holds = node.size + sum(each.size for each in lead), node.linked, node.holds
+        parts = [*before, node, *after]
+        whole = Node("div", NO_ATTRS, [*parts])
+        whole.size, whole.linked, whole.holds = sum(p.size for p in parts), sum(p.linked for p in parts), node.holds
         return whole
 
     def share_needed(self, parent: Node, best: Node, siblings: list[Node]) -> float:
         """What the page itself marks as its content needs less of the text to be believed."""
         if best.holds & HOLDS_MAIN:
             return 0.2
+        kin = [each for each in siblings if each.size and each.attrs.get("class") == best.attrs.get("class")]
+        if parent.size < LITTLE_TEXT or parent.linked > parent.size * 0.8 or (self.is_thread and len(kin) > 1):
+            return 1
         for flag in () if self.is_thread else (HOLDS_ARTICLE, HOLDS_STORY):
             if best.holds & flag and sum(bool(each.holds & flag) for each in siblings) == 1:
                 return 0.5
         text_beside = any(each.tag in TEXT_BLOCKS and each.tag != "h1" and each.prose for each in siblings)
         if text_beside or parent.tag == "figure" or any(parent.texts()):
-            return math.inf
-        alike = sum(each.attrs.get("class") == best.attrs.get("class") for each in siblings)
-        return 0.94 if alike > 1 or self.is_thread else 0.88  # beside its own kind, it is one part of several
+            return 1
+        return 0.94 if len(kin) > 1 or self.is_thread else 0.88  # beside its own kind, it is one part of several
 
-    def drop_preamble(self, node: Node) -> None:
-        """The little that stands above the title is the site's, not the page's."""
-        steps = path_to(node, lambda child: child.holds & HOLDS_H1 and child.size)
-        above = [each for parent, child in steps for each in takewhile(partial(is_not, child), parent.elements())]
-        if sum(each.prose for each in above) < min(LITTLE_TEXT, node.prose * 0.1):
-            for each in above:
-                each.dropped = True
+
+def is_list(node: Node) -> bool:
+    children = node.elements()
+    return node.tag in ("ul", "ol", "dl") or (node.tag == "div" and len(children) == 1 and is_list(children[0]))
+
+
+def is_prose(node: Node, least: int) -> bool:
+    return node.linked < node.size / 10 and (node.prose > least or node.tag in TEXT_BLOCKS)
 
 
 def in_sentence(node: Node, parent: Node) -> bool:
-    return parent.size - node.size > 20 and any(isinstance(each, str) and each.strip() for each in parent.children[:9])
+    return parent.size - node.size > 8 and any(isinstance(each, str) and each.strip() for each in parent.children[:9])
 
 
 def is_statistic(line: Node) -> bool:
@@ -914,7 +918,10 @@ LOOKS_LIKE_BLOCK = re.compile(
 )
 CODE_LANGUAGE = re.compile(r"\b(?:language|lang|highlight(?:-source)?|brush|sourceCode)[-: ] ?([\w+#]+)")
 SAYS_NOTHING = re.compile(r"\S*$|.*\.(?:png|jpe?g|gif|webp|svg)$|.*\b(?:logo|icon|avatar|thumbnail)\b", re.I | re.A)
-MATHML = {"msup": "{}^{}", "msub": "{}_{}", "msubsup": "{}_{}^{}", "mfrac": r"\frac{}{}", "msqrt": r"\sqrt{}"}
+MATHML = {
+    "msup": "{0}^{1}", "msub": "{0}_{1}", "msubsup": "{0}_{1}^{2}", "mover": "{0}^{1}", "munder": "{0}_{1}",
+    "munderover": "{0}_{1}^{2}", "mfrac": r"\frac{0}{1}", "msqrt": r"\sqrt{0}", "mroot": r"\sqrt[{1}]{0}",
+}  # fmt: skip
 MAX_INDENTS = 12  # lists and quotes within each other
 MAX_SPANNED_COLUMNS = 64
 
@@ -939,11 +946,11 @@ def literal(text: str) -> str:
 
 
 def settle_emphasis(match: re.Match[str]) -> str:
-    """Drop the marks where CommonMark's flanking rules would show them as text."""
+    """Where CommonMark would show the marks as text, drop them. Struck text needs them, and gets spaces instead."""
     before, after = match.string[match.start() - 1 : match.start()], match.string[match.end() : match.end() + 1]
     edges = ((before, match[2][:1]), (after, match[2][-1:]))
     sound = all(inner.isalnum() or not (outer.isalnum() or outer == "\0") for outer, inner in edges)
-    return match[0] if sound else match[2]
+    return match[0] if sound else f" {match[0]} " if match[1] == "~~" else match[2]
 
 
 def finish_lines(marked: str) -> list[str]:
@@ -1002,9 +1009,9 @@ def tex(node: Node) -> str:
             return re.sub(r"^\{\\(?:display|text)style (.*)\}$", r"\1", source).strip()
     parts = [tex(child) for child in node.elements() if not child.tag.startswith("annotation")]
     parts = ["".join(parts)] if node.tag == "msqrt" else parts
-    if (form := MATHML.get(node.tag)) and form.count("{}") == len(parts):
+    if (form := MATHML.get(node.tag)) and form.count("{") == len(parts):
         return form.format(*(f"{{{part}}}" for part in parts))
-    return "".join(parts) if parts else one_line(node.text())
+    return {"mtable": r" \\ ", "mtr": " & "}.get(node.tag, "").join(parts) if parts else one_line(node.text())
 
 
 def typed_formula(node: Node) -> str:
@@ -1041,18 +1048,26 @@ def absolute(base: str, reference: str) -> str:
 
 def table_rows(node: Node, rows: list[list[Node]], strays: list[Node | str]) -> None:
     """Sort a table into rows of cells, and the rest (captions, misplaced text), which browsers show above it."""
-    for child in node.children:
-        if isinstance(child, str) or child.tag == "caption":
+    for child in sorted(node.children, key=lambda child: getattr(child, "tag", "") == "tfoot"):
+        if isinstance(child, str) or child.tag == "caption" or child.dropped:
             strays.append(child)
         elif child.tag in ("td", "th"):
             rows[-1].append(child)
-        elif child.tag == "tr" and not child.dropped:
+        elif child.tag == "tr":
             rows.append([])
             table_rows(child, rows, strays)
-        elif child.holds and not child.dropped:
+        elif child.holds:
             table_rows(child, rows, strays)
         else:
             strays.append(child)
+
+
+def icon_label(node: Node) -> str:
+    """What a screen reader says for a cell that shows only a tick or a cross."""
+    label = node.attrs.get("alt") or node.attrs.get("aria-label") or node.attrs.get("title")
+    if label or class_kind(node.attrs.get("class", "")[:300]) == "widget":
+        return literal(label or node.text())[:100]
+    return next(filter(None, (icon_label(child) for child in node.children if isinstance(child, Node))), "")
 
 
 def is_layout(table: Node, rows: list[list[Node]]) -> bool:
@@ -1075,7 +1090,7 @@ def table_grid(rows: list[list[Node]], cell_text: Callable[[Node], str]) -> list
         for cell in row:
             while column in line:
                 column += 1
-            line[column] = text = "" if cell.dropped else cell_text(cell)
+            line[column] = text = cell_text(cell)
             width = max(1, min(number(cell.attrs.get("colspan"), 1), MAX_SPANNED_COLUMNS - column))
             if "rowspan" in cell.attrs and column < MAX_SPANNED_COLUMNS:
                 end = index + (number(cell.attrs["rowspan"], 1) or len(rows))
@@ -1188,26 +1203,29 @@ class Writer:
         if self.indents >= MAX_INDENTS or (node.tag != "ol" and node.holds & HOLDS_HEADING):
             self.blocks(node, out)  # items with headings are sections, and belong in the outline
             return
-        count, items = number(node.attrs.get("start"), 1), []
-        for blocks, item in self.list_items(node):
+        items, step = self.list_items(node), -1 if "reversed" in node.attrs else 1
+        count, lines = number(node.attrs.get("start"), 1 if step > 0 else len(items)), []
+        for blocks, item in items:
             count = number(item.attrs.get("value"), count)
             marker = f"{count}. " if node.tag == "ol" else "- "
-            text = "".join(("\n" if block.startswith(("- ", "1. ")) else "\n\n") + block for block in blocks)
-            items.append(marker + re.sub(r"\n(?!\n)", "\n" + " " * len(marker), text.lstrip("\n")))
-            count += 1
-        if items:
-            out.append("\n".join(items))
+            if text := "".join(("\n" if block.startswith(("- ", "1. ")) else "\n\n") + block for block in blocks):
+                lines.append(marker + re.sub(r"\n(?!\n)", "\n" + " " * len(marker), text.lstrip("\n")))
+            count += step
+        if lines:
+            out.append("\n".join(lines))
 
     def list_items(self, node: Node) -> list[tuple[list[str], Node]]:
         """Each item's blocks. What stands between items, like a misplaced sublist, joins the item before it."""
         items: list[tuple[list[str], Node]] = []
         for child in node.children:
-            if (isinstance(child, str) and child.isspace()) or not (blocks := self.indented(Node("", {}, [child]))):
+            item = Node("p", NO_ATTRS, [child]) if isinstance(child, str) else child
+            if item.dropped or (isinstance(child, str) and child.isspace()):
                 continue
-            if items and (isinstance(child, str) or child.tag in ("ul", "ol", "pre", "p")):
+            blocks = self.indented(item if item.tag == "li" else Node("", NO_ATTRS, [item]))
+            if items and item.tag in ("ul", "ol", "pre", "p"):
                 items[-1][0].extend(blocks)
-            else:
-                items.append((blocks, node if isinstance(child, str) else child))
+            elif blocks or item.tag == "li":
+                items.append((blocks, item))
         return items
 
     def table(self, node: Node, out: list[str]) -> None:
@@ -1218,7 +1236,7 @@ class Writer:
             self.blocks(node, out)
             return
         self.blocks(Node("", {}, strays), out)
-        if grid := table_grid(rows, lambda cell: self.line(cell, "<br>").replace("|", "\\|")):
+        if grid := table_grid(rows, lambda cell: (self.line(cell, "<br>") or icon_label(cell)).replace("|", "\\|")):
             if rows[0][0].tag == "th" and rows[0][-1].tag == "td" and rows[1][0].tag == "th":
                 grid.insert(0, [])  # the headers run down the side
             width = max(map(len, grid))
@@ -1235,6 +1253,8 @@ class Writer:
             elif not child.dropped and (text := self.element(child, within)):
                 if after_element and needs_space(pieces[-1], text):
                     pieces.append(" ")
+                if text.startswith("\0_") and not (pieces and pieces[-1][-1:].isalnum()):
+                    text = f"\0\\{text[1:]}"  # this subscript's mark could open emphasis
                 pieces.append(text)
                 after_element = True
         return "".join(pieces)
@@ -1276,9 +1296,9 @@ class Writer:
 
     def emphasis(self, node: Node, within: str) -> str:
         text, mark = self.inline(node.children, within + "*"), EMPHASIS[node.tag]
-        if mark == "~~":  # struck text changes the meaning, so its marks outlive any others
-            return wrap(mark, text, mark) if "~" not in within else text
-        return text if "*" in within else BREAK.join(wrap(mark, part, mark) for part in text.split(BREAK))
+        if mark != "~~" and "*" in within:
+            return text
+        return BREAK.join(wrap(mark, part, mark) for part in text.split(BREAK))
 
     def code_span(self, node: Node, within: str) -> str:
         if node.linked and "[" not in within and len(links := node.elements()) == 1 == len(node.children):
@@ -1292,18 +1312,24 @@ class Writer:
     def raised(self, node: Node, within: str) -> str:
         """Superscripts and subscripts, but for footnote marks, ordinals and signs, which read rightly as they are."""
         marked, text = self.inline(node.children, within), one_line(node.text())
-        if node.linked or re.fullmatch(r"\W*|st|nd|rd|th|TM|\[.*\]", text):
+        if re.fullmatch(r"\W*|st|nd|rd|th|TM|\[.*\]", text):
             return marked
         mark = "^" if node.tag == "sup" else "_"
-        return f"\0{mark}{text}\0" if re.fullmatch(r"[-−+]?\w+", text) else wrap(f"{mark}(", marked, ")")
+        return (
+            f"\0{mark}{text}\0"
+            if "\0" not in marked and re.fullmatch(r"[-−+]?\w+", text)
+            else wrap(f"{mark}(", marked, ")")
+        )
 
 
 def needs_space(left: str, right: str) -> bool:
     """Whether two elements that touch in the source are separate words, which style sheets would set apart."""
-    if left.endswith(")\0") and right.startswith("\0["):
+    if left[-2:] + right[:2] in (")\0\0[", "`\0\0`"):  # two links, or two pieces of code
         return True
-    return (left[-1].islower() or left[-1].isdigit() or left[-1] in ".:)?!") and (
-        right[0].isupper() or right[0] in "$€£" or (right[0].isdigit() and left[-1].isalpha())
+    return (
+        len(left) > 2
+        and (left[-1].islower() or left[-1].isdigit() or left[-1] in ".:)?!")
+        and (right[0].isupper() or right[0] in "$€£" or (right[0].isdigit() and left[-1].isalpha()))
     )
 
 
@@ -1401,7 +1427,7 @@ def short_date(text: str) -> str:
 # A line that opens a fence, a heading in either style, or a bare signature, as other readers write API definitions.
 LANDMARK = re.compile(
     r"""\n(?: (?P<prefix>[ \t>]{0,40}(?:(?:[-*+]|\d{1,9}[.)])[ ]){0,6}) (?P<fence>`{3,40}(?=[^`\n]*$)|~{3,40}) .*
-      | [ ]{0,3} (?P<hashes>\#{1,6}) [ \t]+ (?P<title>\S.*)
+      | [ ]{0,3} (?:\d{1,9}\.[ ])? (?P<hashes>\#{1,6}) [ \t]+ (?P<title>\S.*)
       | (?<![^\n]\n) (?P<underlined>[^\s|>].{0,300}+) \n (?P<rule>={3,}|-{3,}) [ \r]*$
       | (?<![^\n]\n) (?P<signature>[*_`]*+ (?:(?:async|class|def|exception|function|static)[*_]*[ ])* [\w\\.:]{2,99}+
         [*`]*+ \( .{0,600} \) [*`]*+ (?:[ ]?(?:→|->).{1,200})? ) $ )""",
@@ -1410,7 +1436,8 @@ LANDMARK = re.compile(
 BLANK_LINES = re.compile(r"\n(?:[ \t\r]*\n)++")
 LINK_OR_CODE = re.compile(
     r"""(?P<kept>\\. | (?<!`)(?P<ticks>`{1,9})(?!`)[^\n]{1,999}?(?<!`)(?P=ticks)(?!`))
-      | !?\[ (?P<label>(?:[^\[\]\\\n]++ | \\. | \[[^\[\]\n]*+\])*+) \] \( (?:[^()\n]++ | \([^()\n]*+\))*+ \)""",
+      | !?\[ (?P<label>(?:[^\[\]\\\n]++ | \\. | \[[^\[\]\n]*+\])*+) \] \( (?=[^()\n]{0,99}?[/:\#.])
+        (?:[^()\n]++ | \([^()\n]*+\))*+ \)""",
     re.X,
 )
 TABLE_HEAD = re.compile(r"^\|.{0,2000}+\n\|[-:| ]+\n", re.M)
@@ -1498,11 +1525,11 @@ def rank(query: str, texts: list[str]) -> list[int]:
     words = [word[:30] for word in islice(query_words(query), 50)]
     scores, weights = bm25(words, texts)
     best = nlargest(60, range(len(texts)), key=scores.__getitem__)
-    leading, others, missing, total = [], [], set(weights), sum(weights.values())
+    leading, others, missing, total = best[:0], best[:0], set(weights), sum(weights.values())
     for place, index in enumerate(best):
         # Any text shares a few n-grams with any query, so a word counts only if most of it is there.
         held = {gram for word in words if sum(g in texts[index] for g in word) > len(word) * 0.67 for gram in word}
-        if sum(weights[gram] for gram in held & missing) > total * 0.12:
+        if sum(weights[gram] for gram in held & missing) > (total * 0.2 if leading else min(total * 0.12, 4)):
             leading.append(index)
             missing -= held
         elif held and scores[index] > scores[best[0]] * min(0.3 + place / 30, 0.75):  # the bar rises with the place
@@ -1703,8 +1730,8 @@ def find_headings(headings: list[Heading], name: str, *, loosely: bool) -> list[
         lambda title: key and key in (compact(title), compact(re.sub(r"^[\d.]+\s", "", title))),
         lambda title: api and f".{api_name(title)}".endswith(f".{api}"),
         lambda title: api and f".{api_name(title)}".casefold().endswith(f".{api.casefold()}"),
-        lambda title: "." in api and api_name(title).rpartition(".")[2] == api.rpartition(".")[2] != "",
-        lambda title: loosely and key and words in folded(title),
+        lambda title: api_name(title) and api.endswith(f".{api_name(title)}"),
+        lambda title: loosely and key and (words if key.isascii() else words.strip()) in folded(title),
     ]
     titled = [(heading, heading.title) for heading in headings]
     return next(filter(None, ([heading for heading, title in titled if test(title)] for test in tests)), [])
@@ -1899,16 +1926,25 @@ DECLARED_CHARSET = re.compile(
     re.I | re.S | re.X,
 )
 FRONT_MATTER = re.compile(r"---\r?\n(?:[\w-]+:.*\n(?:[ \t-].+\n)*){1,50}---\s*\n")
+TAG_CHARACTERS = re.compile("[\U000e0000-\U000e007f]+")  # text that models read and people don't see
 MARKDOWN_PATH = re.compile(r"\.(?:md|markdown|mdx)$", re.I)
+# What stands in for a page: the whole of its title, or else a phrase in its few words.
 NO_CONTENT = {
-    "a browser check": r"just a moment|attention required|checking (?:if the site|your browser)|are you a (?:ro)?bot"
-    r"|verif\w+ (?:that )?you are (?:a )?human|(?:complete|solve) the (?:captcha|security check)|unusual traffic",
-    "an empty shell that needs JavaScript": r"^\W*loading\W*$|(?:enable|turn on|requires?|need) javascript"
-    r"|javascript (?:is (?:required|disabled|not available)|must be enabled)",
-    "an error page": r"^\W*(?:(?:error|http)\W*)?(?:(?:40[0-5]|410|429|50[0-4])\b\W*)?"
-    r"(?:(?:page |file )?not found|forbidden|access denied|"
-    r"bad gateway|service (?:temporarily )?unavailable|internal server error|too many requests"
-    r"|(?<=40[34]))\W*(?:[|·–-] .*)?$",
+    "a browser check": (
+        r"just a moment|attention required|(?:robot|security|bot) check|are you (?:a robot|human)",
+        r"checking (?:if the site|your browser)|verif\w+ (?:that )?you are (?:a )?human|unusual traffic from"
+        r"|(?:complete|solve) the (?:captcha|security check)|enable javascript and cookies",
+    ),
+    "an error page": (
+        r"(?:error\W*)?(?:(?:40[0-5]|410|429|50[0-4])\W*)?(?:(?:page |file )?not found|forbidden|access denied"
+        r"|bad gateway|service (?:temporarily )?unavailable|internal server error|too many requests|(?<=40[34]))",
+        r"\bpage (?:you.{3,30})?(?:could not|cannot|can't|was not) (?:be )?found",
+    ),
+    "an empty shell that needs JavaScript": (
+        r"loading(?:\W+please wait)?|please wait|redirecting|wird geladen|chargement|cargando|загрузка|加载中",
+        r"(?:please|need to|must) (?:enable|turn on) javascript|without javascript enabled"
+        r"|javascript (?:is (?:required|disabled|not available)|must be enabled)",
+    ),
 }
 
 
@@ -1932,12 +1968,18 @@ def decode(body: bytes, content_type: str) -> str:
 
 def checked(page: Page) -> Page:
     """Refuse what only looks like a page. Only a short one is suspect: a long one may be about these things."""
-    text = without_links(page.document.text[:5000])
-    if not re.search(r"\w", text) and len(page.document.text) < 5000:
+    if len(page.document.text) > 20_000 or page.document.fences:
+        return page
+    text = without_links(page.document.text).strip()
+    if not re.search(r"\w", text):
         raise Failure("the page is blank, or a script fills it in")
-    for cause, pattern in NO_CONTENT.items():
-        suspect = f"{page.title[:200]}\n{text}" if len(text) < (250 if "JavaScript" in cause else 700) else ""
-        if len(page.document.text) < 5000 and not page.document.fences and re.search(pattern, suspect, re.I | re.M):
+    # An outside reader doesn't tell the status, and being wrong about its page only starts the next tier.
+    titles = (
+        [page.title[:200], text.partition("\n")[0]] if len(text) < (500 if page.reader == "local" else 3000) else []
+    )
+    for cause, (title, phrase) in NO_CONTENT.items():
+        titled = any(re.fullmatch(rf"\W*(?:{title})\W*(?:[|·–-] .*)?", each, re.I) for each in titles)
+        if (titled and ("shell" not in cause or len(text) < 40)) or (len(text) < 400 and re.search(phrase, text, re.I)):
             raise Failure(f"the site gave {cause} instead of the content")
     return page
 
@@ -1947,7 +1989,7 @@ def markdown_page(url: str, reader: str, markdown: str, title: str = "") -> Page
         named = re.search(r"""^title: *["']?(.*?)["']?\r?$""", front[0], re.M)
         title = title or (named[1] if named else "")
     if not MARKDOWN_PATH.search(url):  # a file is left as it is
-        markdown = re.sub("[\U000e0000-\U000e007f]+", "", markdown[front.end() if front else 0 :].strip("\r\n"))
+        markdown = TAG_CHARACTERS.sub("", markdown[front.end() if front else 0 :].strip("\r\n"))
     document = Document(markdown)
     return Page(url, reader, document, title or next((heading.title for heading in document.headings), ""))
 
@@ -2054,7 +2096,7 @@ async def finished(running: dict[T, Job[Any]], timeout: float | None = None) -> 
 
 
 class Cache:
-    """Keeps results, never failures, and lets identical calls in flight share one job."""
+    """Keeps results, but not failures or what is given no size, and lets identical calls in flight share one job."""
 
     def __init__(self, config: Config) -> None:
         self.seconds, self.clock = config.cache_seconds, config.clock
@@ -2079,7 +2121,7 @@ class Cache:
                 self.flights.pop(key).scope.cancel()
 
     def store(self, key: Hashable, value: object, size: int) -> None:
-        if not self.seconds:
+        if not self.seconds or not size:
             return
         self.bytes += size - self.entries.pop(key, (0, 0))[1]
         self.entries[key] = (self.clock() + self.seconds, size, value)
@@ -2168,8 +2210,8 @@ def bypasses_proxy(url: httpx.URL, no_proxy: str) -> bool:
 
 
 def shown(url: httpx.URL | str) -> str:
-    """A URL without its user name and password."""
-    return re.sub(r"^((?:[^/]*//)?)[^/?#]*@", r"\1", str(url))
+    """A URL without its user name and password, even one that holds a bare slash."""
+    return re.sub(r"^((?:[^/]*//)?+)(?:[^/?#]*@|[^/?#:\[]*:(?!\d+[/?#]).*@)", r"\1", str(url))
 
 
 def page_url(text: str) -> httpx.URL:
@@ -2435,7 +2477,8 @@ TURN_JSON_ON = "use_default_settings: true\nsearch: {formats: [html, json]}"
 LIMITER = (
     "its limiter refused the search; turn the limiter off, or add this machine's address to pass_ip in limiter.toml"
 )
-SEARCH_COMMAND = re.compile(r"(?<!\S)(?:!!\S*|[!:]\w\S*|<\d+(?!\S))")  # a bang, a language or a timeout, to SearXNG
+SEARCH_COMMAND = r"(?:!!|[!:]\w|<\d+(?!\S))"  # a word that SearXNG takes for a bang, a language or a timeout
+PHRASE = re.compile(r'(?<!\S)(-?"[^"]*")')
 SITE_OPERATOR = re.compile(r"""(?<![^\s(])(-?)site:["']?(?:https?://)?[*.]*([^\s"'()]+)["']?""", re.I)
 TRACKING_KEY = re.compile(r"utm_\w+|fbclid|gclid|msclkid|mc_[ce]id|srsltid|igshid|yclid|ref_src")
 # What makes a news item, an image, a video or a paper useful: our name for it, and SearXNG's names.
@@ -2459,6 +2502,14 @@ HTML_FIELDS = {
 }
 
 
+def as_text(query: str) -> str:
+    """Start each command-like word with a quote. Within a phrase, that takes ending the phrase before it."""
+    parts = PHRASE.split(query)
+    parts[::2] = (re.sub(rf"(?<!\S){SEARCH_COMMAND}\S*", r'"\g<0>"', part) for part in parts[::2])
+    parts[1::2] = (re.sub(rf"\s+(?={SEARCH_COMMAND})", '" "', part) for part in parts[1::2])
+    return "".join(parts)
+
+
 @dataclass(frozen=True)
 class Query:
     query: str
@@ -2471,7 +2522,7 @@ class Query:
 
     def form(self) -> dict[str, str]:
         values = {
-            "q": SEARCH_COMMAND.sub(r'"\g<0>"', self.query),
+            "q": as_text(self.query),
             "pageno": str(self.page) if self.page > 1 else "",
             "categories": ",".join(self.categories),
             "engines": ",".join(self.engines),
@@ -2519,7 +2570,7 @@ def parse_hit(result: Json) -> Hit:
     details["image"] = result_url(details["image"]) if is_image and not details["image"].startswith("data:") else ""
     if isinstance(length := result.get("length"), int | float) and 0 < length < 1e7:
         details["length"] = str(timedelta(seconds=int(length))).removeprefix("0:")
-    pairs = "; ".join(f"{plain(key)}: {plain(value)}" for key, value in (result.get("kvmap") or {}).items())
+    pairs = "; ".join(f"{plain(key)}: {plain(value)}" for key, value in dict(result.get("kvmap") or {}).items())
     score = result.get("score")
     return Hit(
         title=clip(plain(result.get("title")), 150),
@@ -2551,11 +2602,20 @@ def infobox_text(box: Json) -> str:
     return " ".join(filter(None, parts))
 
 
+def each_sound(parse: Callable[[Json], T], items: Json) -> list[T]:
+    """Engines fill these in, and one that does it oddly must not fail the search."""
+    parsed = []
+    for item in as_list(items):
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
+            parsed.append(parse(item))
+    return parsed
+
+
 def parse_results(reply: Json) -> Results:
-    hits = [parse_hit(result) for result in reply["results"] if isinstance(result, dict)]
+    hits = [hit for hit in each_sound(parse_hit, list(reply["results"])) if len(hit.url) <= MAX_URL_CHARS]
     extras = {
-        "answers": list(map(answer_text, as_list(reply.get("answers"))))[:3],
-        "infoboxes": list(map(infobox_text, as_list(reply.get("infoboxes"))))[:1],
+        "answers": each_sound(answer_text, reply.get("answers"))[:3],
+        "infoboxes": each_sound(infobox_text, reply.get("infoboxes"))[:1],
         "corrections": [clip(plain(each), 100) for each in as_list(reply.get("corrections"))[:2]],
         "suggestions": [clip(plain(each), 60) for each in as_list(reply.get("suggestions"))[:4]],
     }
@@ -2606,7 +2666,7 @@ def scrape_results(html: str) -> Json:
 
 def split_url(url: str) -> tuple[str, str, str]:
     """The host, the path and the query, without what differs between copies of one address."""
-    parts = re.match(r"(?:\w+://)?(?:[^/?#]*@)?(?:www\.)?([^/?#]*)([^?#]*)\??([^#]*)(#[/!].*)?", url, re.I)
+    parts = re.match(r"(?:\w+://)?(?:[^/?#]*@)?([^/?#]*)([^?#]*)\??([^#]*)(#[/!].*)?", url, re.I)
     host, path, query, route = parts.groups("") if parts else ("", "", "", "")
     pairs = sorted(pair for pair in query.split("&") if not TRACKING_KEY.fullmatch(pair.partition("=")[0]))
     with suppress(UnicodeError):
@@ -2622,7 +2682,7 @@ def on_site(url: str, site: str) -> bool:
 
 def refine(results: Results, query: Query) -> Results:
     """Enforce site:, which some engines ignore, and show each address once."""
-    sites = [(sign, site.rstrip(",.")) for sign, site in SITE_OPERATOR.findall(query.query)]
+    sites = [(sign, site.rstrip(",.")) for sign, site in SITE_OPERATOR.findall(PHRASE.sub("", query.query))]
     wanted, unwanted = ([site for sign, site in sites if sign == kind] for kind in ("", "-"))
     unique: dict[Hashable, Hit] = {}
     for hit in results.hits:
@@ -2630,7 +2690,11 @@ def refine(results: Results, query: Query) -> Results:
             wanted and not any(on_site(hit.url, site) for site in wanted)
         ):
             continue
-        key = (split_url(hit.url), hit.details.get("image")) if hit.url else (hit.title, hit.snippet)
+        key = (
+            (split_url(hit.url.replace("//www.", "//", 1)), hit.details.get("image"))
+            if hit.url
+            else (hit.title, hit.snippet)
+        )
         first = unique.get(key, hit)
         unique[key] = replace(first, engines=list(dict.fromkeys(first.engines + hit.engines)))
     lost = bool(results.hits) and not unique
@@ -2695,11 +2759,12 @@ class Instance:
             results = refine(parse_results(reply), query)
         if results.hits or results.notes:
             return results
-        if results.failed and not {"answers", "infoboxes"} & set(results.extras):
-            raise Failure(f"no results, and these engines failed: {results.failed}; try again later, or other engines")
         about = await self.about() if query.time_range or query.page > 1 else {"engines": []}
-        unsure = ["The engines may not support time_range or page; try without."]
-        return replace(results, notes=tuple(skipped_engines(query, about) if about else unsure))
+        notes = skipped_engines(query, about) if about else ["The engines may lack time_range or page; try without."]
+        if results.failed and not {"answers", "infoboxes"} & set(results.extras):
+            advice = " ".join(notes).rstrip(".") or "Try again later, or other engines"
+            raise Failure(f"no results, and these engines failed: {results.failed}. {advice}")
+        return replace(results, notes=tuple(notes))
 
     async def about(self) -> Json:
         """The instance's /config, or None if it can't be had."""
@@ -2759,7 +2824,9 @@ class Searxng:
 
     async def search(self, query: Query) -> Results:
         return await self.cache.get(
-            query, partial(self.fail_over, query, self.instances), lambda results: 3 * len(repr(results))
+            query,
+            partial(self.fail_over, query, self.instances),
+            lambda results: 0 if results.failed and not results.hits else 3 * len(repr(results)),
         )
 
     async def fail_over(self, query: Query, instances: list[Instance]) -> Results:
@@ -2789,12 +2856,12 @@ WIKIPEDIA_CLUTTER = word_set("""
 
 def nested(markdown: str) -> str:
     """A post, made unable to pose as another post or to swallow the next: headings lowered, fences closed."""
-    document = Document(re.sub("[\U000e0000-\U000e007f]+", "", markdown).replace("\r\n", "\n").strip("\n"))
+    document = Document(TAG_CHARACTERS.sub("", markdown).replace("\r\n", "\n").strip("\n"))
     pieces, position = [], 0
     for heading in document.headings:
         if heading.level < SIGNATURE_LEVEL:
             pieces += [document.text[position : heading.start], f"{'#' * min(heading.level + 2, 6)} {heading.markup}"]
-            line = re.compile(r" {0,3}#{1,6}[ \t].*|.*\n.*").match(document.text, heading.start)
+            line = re.compile(r"[ \d.]*#{1,6}[ \t].*|.*\n.*").match(document.text, heading.start)
             position = line.end() if line else heading.start
     return "".join(pieces) + document.excerpt(position, len(document.text))
 
@@ -2892,6 +2959,8 @@ def format_abstract(response: Response, paper: str) -> Page:
         [one_line(text) for text in root.xpath(f"//meta[@name='citation_{name}']/@content")]
         for name in ("title", "author", "date", "abstract", "doi")
     )
+    if not title or not abstract:
+        raise Failure("the page has no abstract")
     links = [f"Full text: https://arxiv.org/pdf/{paper}", *(f"DOI: {literal(each)}" for each in doi)]
     links += [f"HTML: https://arxiv.org/html/{paper}" for _ in root.xpath("//a[@id='latexml-download-link']")[:1]]
     parts = [
@@ -3057,8 +3126,8 @@ SITE_HANDLERS: tuple[tuple[str, str, Callable[..., Awaitable[Page]]], ...] = (
 HARMLESS_KEYS = word_set("hl lang language locale p page sort tab v version view")
 # A UUID, a long run of hex or of anything, a JWT, a path parameter or an address, or a name that announces a token.
 TOKEN_LIKE = re.compile(
-    r"[0-9a-f]{8}-[0-9a-f]{4}-|[0-9a-f]{20}|[a-z0-9]{28}|eyJ|[;=@]"
-    r"|/(?:reset|verify|confirm|invite|magic|unsubscribe|token|secret|share|s)(?:[-_]\w+)?/[^/]",
+    r"[0-9a-f]{8}-[0-9a-f]{4}-|[0-9a-f]{16}|[a-z0-9]{28}|eyJ|[;=@]"
+    r"|/(?:\w+[-_])?(?:activate|confirm|invite|magic|reset|s|secret|share|token|unsubscribe|verify)(?:[-_]\w+)?/[^/]",
     re.I,
 )
 SLOW_PAGES_BEFORE_REST = 3
@@ -3073,9 +3142,9 @@ def looks_random(segment: str) -> bool:
 
 def looks_public(url: httpx.URL) -> bool:
     """Whether a URL's text is fit for a third party. When in doubt it isn't: the local reader can read it."""
-    if url.port or url.userinfo or PRIVATE_NAME.search(url.host) or TOKEN_LIKE.search(url.path):
+    if url.port or url.userinfo or PRIVATE_NAME.search(url.host) or TOKEN_LIKE.search(url.host + url.path):
         return False
-    if any(map(looks_random, url.path.split("/"))):
+    if any(map(looks_random, [*url.host.split("."), *url.path.split("/")])):
         return False
     pairs = [pair.partition("=") for pair in url.query.decode().split("&") if pair]
     return all(
@@ -3093,8 +3162,10 @@ def refresh_target(tree: Tree, url: httpx.URL) -> httpx.URL | None:
     )
     if not match or (match[1] not in ("", "0", "1") and tree.root.prose > LITTLE_TEXT * 3):
         return None
-    target = redirect_target(url, absolute(absolute(str(url), tree.meta.get("<base>", "")), match[2]) or "about:")
-    return None if (target := target.copy_with(fragment=None)) == url else target
+    with suppress(Failure):  # it may open an app
+        target = redirect_target(url, absolute(absolute(str(url), tree.meta.get("<base>", "")), match[2]) or "app:")
+        return None if (target := target.copy_with(fragment=None)) == url.copy_with(fragment=None) else target
+    return None
 
 
 def local_page(response: Response, full_page: bool) -> Page | httpx.URL:
@@ -3227,7 +3298,7 @@ class Reader:
         if self.config.jina_key:
             headers["Authorization"] = f"Bearer {self.config.jina_key}"
         with self.rests.guarding("jina"), documented_format("Jina"):
-            data = (await self.post(self.config.jina_url, {"url": str(url)}, headers))["data"]
+            data = (await self.post(self.config.jina_url, {"url": str(url)}, headers)).get("data") or {}
             if warning := re.search(r"Target URL returned error.*|.*CAPTCHA.*", data.get("warning") or ""):
                 raise Failure(clip(plain(warning[0]), 120))  # a failing target still gives 200
             return await self.workers.run("small", outside_page, url, "jina", data)
@@ -3286,12 +3357,12 @@ def paragraph_numbers(value: Json) -> tuple[int, int | None]:
     raise ValueError("paragraph numbers from 1, like 3, 2-5 or 10-")
 
 
-def url_text(value: Json) -> str:
-    return text_of(value, MAX_URL_CHARS)
-
-
 def url_list(value: Json) -> tuple[str, ...]:
-    if not 0 < len(found := several(url_text, r"\n|,?\s+(?=https?://)")(value)) <= MAX_URLS:
+    if (
+        not 0
+        < len(found := several(partial(text_of, most=MAX_REPLY_CHARS), r"\n|,?\s+(?=https?://)")(value))
+        <= MAX_URLS
+    ):
         raise ValueError(f"a list of 1 to {MAX_URLS} URLs")
     return cast(tuple[str, ...], found)
 
@@ -3338,7 +3409,7 @@ VIEW_PARAMETERS = {
     "links": Parameter("boolean", "false drops link targets, which saves tokens", boolean),
 }
 READ_PARAMETERS = {
-    "url": Parameter("string", "", url_text),
+    "url": Parameter("string", "", partial(text_of, most=MAX_URL_CHARS)),
     **VIEW_PARAMETERS,
     "offset": Parameter("integer", "Read on from an offset that a reply gave", whole(0, 10**10)),
     "full_page": Parameter("boolean", "Keep navigation, sidebars and comments", boolean),
@@ -3400,7 +3471,7 @@ def paging_note(count: int, wanted: int, total: int, page: int) -> str:
         return f"Cut to {count} of {total} results; raise max_chars for more."
     if count < min(total, 50):
         return f"{count} of {total} results. More: max_results={min(total, 50)}, then page={page + 1}."
-    return f"{count} of {total} results. More: page={page + 1}."
+    return f"{count} of {total} results. More: {'a narrower query for the rest, or ' * (count < total)}page={page + 1}."
 
 
 def fit_results(results: Results, wanted: int, errors: dict[int, str], args: Arguments, budget: int) -> Json:
@@ -3427,7 +3498,7 @@ def fit_results(results: Results, wanted: int, errors: dict[int, str], args: Arg
 def hit_content(page: Page, query: str, budget: int) -> str:
     document, label = page.document.unlinked, f"[Read by {page.reader}, {len(page.document.text):,} characters"
     if (budget := budget - len(label) - 45) < 100:
-        return ""
+        return "[Read; raise max_chars to see it.]"
     if found := passages_view(document, query, 0, len(document.text), budget):
         return f"{label}]\n{clip(found, budget)}"
     start = document.excerpt(0, document.cut(0, len(document.text), min(budget, 600)))

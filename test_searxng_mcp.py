@@ -399,6 +399,18 @@ MARKUP = {
     "streamed": ('<p>Loading</p><div hidden id="S:1"><p>a</p></div>', "Loading\n\na"),
     "after the end": ("<body><p>a</body>b</html><p>c\x01d\x0ce<embed>f", "ab\n\ncd ef"),
     "declaration": ('<?xml version="1.0" encoding="latin-1"?><p>é \ud83d', "é ?"),
+    "struck price": ("<del>19 €</del>14 €", "~~19 €~~ 14 €"),
+    "footnote mark": ('2019<sup><a href="#fn3">3</a></sup> (x)<sub>i</sub>', "2019^3 (x)\\_i"),
+    "limits": ("<math><munderover><mo>∑</mo><mn>1</mn><mn>9</mn></munderover></math>", "${∑}_{1}^{9}$"),
+    "keys": ("Press <kbd>Ctrl</kbd><kbd>C</kbd> or click <button>Save</button>", "Press `Ctrl` `C` or click Save"),
+    "countdown": ("<ol reversed><li>a<li><li>c</ol>", "3. a\n1. c"),
+    "styled code": ('<code style="white-space: pre">a\n b</code>', "```\na\n b\n```"),
+    "only links": ('<title>I</title><ul><li><a href="a">A</a></ul>', "- [A](http://h/d/a)"),
+    "ticks": (
+        '<table><tfoot><tr><td>f<td><svg aria-label="No"/></tfoot><thead><tr><th>a<th>b</thead>'
+        '<tr><td hidden>x<td><img alt="Yes"><td><i class="sr-only">Soon</i></table>',
+        "| a | b |\n| --- | --- |\n| Yes | Soon |\n| f | No |",
+    ),
     "nothing": ("<!-- -->", ""),
 }
 
@@ -426,6 +438,14 @@ SELECTION = {
     "unlucky wrapper": f'<div class="sidebar-layout"><form><p>Keep {PROSE}</form></div><p class="share">Clutter',
     "wrapper named footer": f'<h1>Keep</h1><div class="bodyAndFooter"><p>Keep {PROSE}</div>',
     "topical id": f'<p>{PROSE}</p><section id="cookies"><h2>Cookies</h2><p>Keep</section>',
+    "topical ids": f'<p>{PROSE}</p><dl><dt id="a.login">Keep</dl><div class=section id=comments><h2>Comments</h2>Keep',
+    "cookies to eat": f'<title>Cookie</title><p>{PROSE}</p><div class="cookie-recipe">Keep</div>',
+    "around the story": f'<article><h2>Keep</h2><div class="intro">Keep {PROSE[:50]}</div>'
+    f'<div class="entry-content"><p>{PROSE * 9}</div><div class="rest"><p>Keep {PROSE}</div></article><p>Clutter',
+    "price": f'<main><div><h1>Kettle</h1><span>Keep</span></div><div class="text"><p>{PROSE * 9}</div></main>',
+    "short answer": f'<link rel=canonical href=/forum/1><div class="p"><p>{PROSE * 9}</div><div class="p">Keep</div>',
+    "downloads": f'<p>{PROSE}</p><h2>Files</h2><div><ul><li><a href="/a">Keep</a></ul></div>',
+    "same steps": f"<p>{PROSE}</p>" + f"<h2>System</h2><ul><li>Keep {PROSE}</ul>" * 2,
     "topical class": f'<p>{PROSE}</p><div class="post tag-cookies">Keep</div>',
     "named link in a sentence": f'<div>{PROSE}<a class="popup" href="/x">Keep</a></div>',
     "ingredients": f'<aside class="recipe-ingredients"><ul><li><a href="/f">Keep</a>, 1 kg</ul></aside><p>{PROSE}',
@@ -610,7 +630,7 @@ def test_outline_gives_sizes_and_skips_comments_in_code():
         ({"section": "groupby()"}, "itertools.groupby", "Groups runs."),
         ({"section": "Usage > Examples"}, "### Examples", "Usage example."),
         ({"fragment": "limit-clause"}, "### `LIMIT`", "Slices."),
-        ({"fragment": "more_itertools.groupby"}, "itertools.groupby", "Groups runs."),
+        ({"fragment": "std.itertools.groupby"}, "itertools.groupby", "Groups runs."),
         ({"fragment": "nowhere"}, "# Manual", "Slices."),
         ({"paragraph_range": (4, 4)}, "```sh", "[x](y)\n```"),
         ({"section": "install", "paragraph_range": (3, None)}, "### Examples", "Install example."),
@@ -627,6 +647,7 @@ def test_view_selects_its_part(options, start, end):
     ("options", "message"),
     [
         ({"section": "Instal"}, "nearest are: 1. Install"),
+        ({"section": "other.groupby"}, "No section"),
         ({"offset": 9999}, "past the end"),
         ({"paragraph_range": (99, None)}, "only 16 paragraphs"),
     ],
@@ -639,6 +660,7 @@ def test_view_of_nothing_is_an_error(options, message):
 def test_links_false_keeps_the_text_and_the_code():
     assert "See the site and `[x](y)`." in view(links=False)
     assert "pip install [x](y)" in view(links=False)
+    assert view("$E[X](t)$", links=False) == "$E[X](t)$"
 
 
 def test_offsets_hold_with_links_and_without():
@@ -724,6 +746,7 @@ FILLER = "\n\n".join(f"## Part {number}\n\n{PROSE}" for number in range(30))
     ("query", "answer"),
     [
         ("who tended lighthouses?", "The lighthouse was tended by Ann."),
+        ("could you please tell me roughly which person somebody hired for this lighthouse", "Ann had the lighthouse."),
         ("Leuchtturm Warter", "Der Leuchtturmwärter hieß Ann."),
         ("灯塔是谁建造的", "这座灯塔由安妮建造于一九零零年。"),
         ("ใครสร้างประภาคาร", "แอนเป็นผู้สร้างประภาคารแห่งนี้"),
@@ -817,7 +840,9 @@ async def test_pdfs_are_read_at_once_with_a_heading_for_each_page(world, call):
         (b"\x1f\x8b\x08\0\0", "text/html", "binary file"),
         ("", "text/html", "blank"),
         ("<nav>Home</nav><div id=root></div>", "text/html", "full_page"),
-        ("<noscript>You need to enable JavaScript to run this app.</noscript>", "text/html", "JavaScript"),
+        ("<noscript>Bitte aktivieren Sie JavaScript.</noscript>", "text/html", "script"),
+        ("<p>You need to enable JavaScript to run this app.", "text/html", "JavaScript"),
+        ("<div>Loading, please wait...</div>", "text/html", "JavaScript"),
         ("<title>Just a moment...</title><p>Wait", "text/html", "browser check"),
         ("<title>404 Not Found</title><p>Sorry", "text/html", "error page"),
     ],
@@ -828,9 +853,10 @@ async def test_what_is_not_a_page_is_refused_with_its_cause(world, call, body, t
     assert cause in await call.error("read_url", url="http://site.example/")
 
 
-async def test_page_about_errors_is_a_page(world, call):
-    world.site.serve("/", f"<h1>404 Not Found</h1><p>Just a moment. {PROSE * 2}")
-    assert "404 Not Found" in await call.ok("read_url", url="http://site.example/")
+@cases("html", [f"<h1>404 Not Found</h1><p>{PROSE * 2}", "<p>It takes just a moment.", "<p>Codes<li>404 Not Found"])
+async def test_page_about_errors_is_a_page(world, call, html):
+    world.site.serve("/", html)
+    assert body_of(await call.ok("read_url", url="http://site.example/")) == html_to_markdown(html)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -951,6 +977,7 @@ async def test_password_and_cookies_do_not_follow_a_redirect(world, call):
     world.site.serve("/a", "", 302, location="http://other.example/b", set_cookie="id=1")
     world.site.serve("/b", ARTICLE)
     assert "hunter2" not in await call.ok("read_url", url="http://bo:hunter2@site.example/a")
+    assert "hunter2" not in await call.error("read_url", url="http://bo:a/hunter2@site.example/")
     first, second = world.site.requests
     assert "authorization" in first.headers
     assert not {"authorization", "cookie"} & set(second.headers)
@@ -1085,6 +1112,15 @@ async def test_outage_is_an_error_then_the_next_instance_is_tried(world, route, 
     assert world.site.requests == []
 
 
+async def test_infobox_from_an_outage_is_shown_but_not_cached(world, call):
+    world.searxng.serve(
+        "/search", results(infoboxes=[{"infobox": "Tide"}], unresponsive_engines=[["google", "timeout"]])
+    )
+    assert "google (timeout)" in await call.ok("search", query="tides")
+    world.searxng.serve("/search", results(hit(1)))
+    assert "Title 1" in await call.ok("search", query="tides")
+
+
 async def test_nothing_listening_gives_the_command_that_starts_searxng(world):
     async with world.client(SEARXNG_URL=f"http://bo:hunter2@127.0.0.1:{closed_port()}") as call:
         text = await call.error("search", query="tides")
@@ -1122,10 +1158,11 @@ async def test_path_is_kept_and_credentials_go_to_their_instance_only(world, end
         ("css :not selector", 'css ":not" selector'),
         ("laptops <100 dollars", 'laptops "<100" dollars'),
         ("js !!x meaning !! !go", 'js "!!x" meaning "!!" "!go"'),
+        ('"color: red !important" css', '"color: red" "!important" css'),
         ("a != b && c <= d::e", "a != b && c <= d::e"),
         ("潮" * 2000, "潮" * 2000),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 async def test_words_are_searched_as_text(world, call, query, sent):
     world.searxng.serve("/search", results(hit(1)))
@@ -1158,6 +1195,7 @@ async def test_empty_reply_says_what_the_engines_lack(world, call, arguments):
         ("pandas site:pydata.org", [0, 1]),
         ("pandas site:https://pandas.pydata.org/docs", [0]),
         ("pandas -site:pydata.org", [2, 3]),
+        ('"a site:x.com" -site:www.pydata.org', [0, 1, 2, 3]),
         ("pandas (site:*.com OR site:notpydata.org)", [2, 3]),
     ],
 )
@@ -1171,7 +1209,7 @@ async def test_site_is_enforced_and_a_url_is_shown_once(world, call, query, kept
 
 async def test_odd_results_give_a_sound_reply(world, call):
     odd = hit(1, title="Two\nlines", content="# ![x](y) \ud83d", score="high", engines=None, publishedDate=7)
-    world.searxng.serve("/search", results(odd, None, hit(2, url=None, score=float("nan"))))
+    world.searxng.serve("/search", results(odd, None, hit(3, kvmap=7), hit(2, url=None, score=float("nan"))))
     assert "1. Two lines\nhttp://site.example/1\n\\# ![x\\](y) ?" in await call.ok("search", query="tides")
 
 
@@ -1376,6 +1414,9 @@ async def test_public_url_goes_to_markdown_new_without_its_fragment(world, tiers
         "site.example/x/k3j9x2m4q8w1",
         "site.example/x/aBcDeFgHiJkLmNoPqR",
         "site.example/reset-password/abc",
+        "site.example/password-reset/abc",
+        "site.example/d/8234719283749128",
+        "3f9a1c7be2d9.tunnel.example/",
         "site.example/a;jsessionid=1",
         "site.example/data.json",
     ],
@@ -1398,7 +1439,7 @@ def test_random_tokens_do_not_look_public():
         reply({"success": False, "error": "Error from The API"}, 500),
         reply({"success": True, "content": " "}),
         reply({"success": True, "title": "Just a moment...", "content": "Verify you are human"}),
-        reply({"success": True, "title": "Converted Content", "content": "# 404 Not Found\n\nnginx"}),
+        reply({"success": True, "title": "Converted Content", "content": f"# 404 Not Found\n\n{PROSE * 3}"}),
         reply("<html>Gateway"),
     ],
     ids=range(5),
@@ -1453,6 +1494,7 @@ async def test_without_the_local_reader_a_private_url_goes_nowhere(world):
         ("""<meta http-equiv="Refresh" content="0; URL='next'">""", True),
         ('<meta http-equiv="refresh" content="300; url=/next">', False),
         ('<meta http-equiv="refresh" content="0">', False),
+        ('<meta http-equiv="refresh" content="0; url=app://open">', False),
         ('<meta http-equiv="refresh" content="0.5">', False),
         ('<meta http-equiv="refresh" content="0; url=/#top">', False),
         ('<noscript><meta http-equiv="refresh" content="0; url=/next"></noscript>', False),
