@@ -2216,7 +2216,7 @@ def shown(url: httpx.URL | str) -> str:
 
 def page_url(text: str) -> httpx.URL:
     """A URL as a model or a redirect gave it."""
-    text = re.sub(r"[\t\r\n]", "", text).strip(" <\"'`").removesuffix(">")
+    text = re.sub(r"[\t\r\n\ud800-\udfff]", "", text).strip(" <\"'`").removesuffix(">")
     if len(text) > MAX_URL_CHARS:
         raise Failure(f"the URL is longer than the limit of {MAX_URL_CHARS:,} characters")
     if not re.match(r"[a-z][a-z0-9+.-]*:(?!\d+(?:[/?#]|$))", text, re.I):
@@ -2474,6 +2474,7 @@ class Workers:
 
 START_SEARXNG = "docker run -d -p 127.0.0.1:8888:8080 searxng/searxng"
 TURN_JSON_ON = "use_default_settings: true\nsearch: {formats: [html, json]}"
+CREDENTIALS = "check SEARXNG_URL, and put any credentials in it or in SEARXNG_HEADERS"
 LIMITER = (
     "its limiter refused the search; turn the limiter off, or add this machine's address to pass_ip in limiter.toml"
 )
@@ -2536,13 +2537,10 @@ class Query:
 
 @dataclass(frozen=True)
 class Hit:
-    title: str
     url: str
-    snippet: str
-    engines: list[str]
     score: float | None
-    published: str
-    details: dict[str, str]
+    engines: list[Json]
+    result: Json  # as SearXNG gave it; most hits are never shown
 
 
 @dataclass(frozen=True)
@@ -2551,36 +2549,46 @@ class Results:
     extras: dict[str, list[str]]  # answers, infoboxes, corrections and suggestions
     failed: str  # the engines that did, and why
     notes: tuple[str, ...] = ()
+    bytes: int = 0
 
 
 def plain(value: Json) -> str:
     """One line of text for a field that may hold anything."""
-    if isinstance(value, list):
-        return ", ".join(filter(None, map(plain, value)))
-    return one_line(str(value).encode("utf-8", "replace").decode()) if isinstance(value, str | int | float) else ""
+    if isinstance(value, str | int | float):
+        return one_line(str(value))
+    return ", ".join(filter(None, map(plain, value))) if isinstance(value, list) else ""
 
 
 def result_url(value: Json) -> str:
-    return re.sub(r"^//", "https://", plain(value)).replace(" ", "%20")
+    url = plain(value).replace(" ", "%20")
+    return f"https:{url}" if url.startswith("//") else url
 
 
 def parse_hit(result: Json) -> Hit:
-    details = {name: plain([result.get(key) for key in keys]) for name, keys in DETAILS.items()}
+    score = round(score, 2) if isinstance(score := result.get("score"), int | float) and abs(score) < 1e9 else None
+    return Hit(result_url(result.get("url")), score, as_list(result.get("engines") or result.get("engine")), result)
+
+
+def image_url(result: Json) -> str:
     is_image = "images" in f"{result.get('template')} {result.get('category')}"
-    details["image"] = result_url(details["image"]) if is_image and not details["image"].startswith("data:") else ""
-    if isinstance(length := result.get("length"), int | float) and 0 < length < 1e7:
+    return url if is_image and (url := result_url(result.get("img_src"))).startswith("http") else ""
+
+
+def hit_record(hit: Hit) -> Json:
+    get = hit.result.get
+    details = {name: plain(found) for name, keys in DETAILS.items() if (found := list(filter(None, map(get, keys))))}
+    details |= {"image": image_url(hit.result), "published": short_date(plain(get("pubdate") or get("publishedDate")))}
+    if isinstance(length := get("length"), int | float) and 0 < length < 1e7:
         details["length"] = str(timedelta(seconds=int(length))).removeprefix("0:")
-    pairs = "; ".join(f"{plain(key)}: {plain(value)}" for key, value in dict(result.get("kvmap") or {}).items())
-    score = result.get("score")
-    return Hit(
-        title=clip(plain(result.get("title")), 150),
-        url=result_url(result.get("url")),
-        snippet=clip(plain(result.get("content")) or pairs, 500),
-        engines=[clip(plain(name), 40) for name in as_list(result.get("engines") or result.get("engine"))],
-        score=round(score, 2) if isinstance(score, int | float) and abs(score) < 1e9 else None,
-        published=short_date(plain(result.get("pubdate") or result.get("publishedDate")))[:40],
-        details={name: clip(text, 1000 if "://" in text else 120) for name, text in details.items() if text},
-    )
+    pairs = get("kvmap").items() if isinstance(get("kvmap"), dict) else ()
+    return {
+        "title": clip(plain(get("title")), 150),
+        "url": hit.url,
+        "snippet": plain(get("content")) or "; ".join(f"{plain(key)}: {plain(value)}" for key, value in pairs),
+        "engines": list(dict.fromkeys(clip(plain(name), 40) for name in hit.engines)),
+        "score": hit.score,
+        **{name: clip(text, 1000 if "://" in text else 120) for name, text in details.items() if text},
+    }
 
 
 def answer_text(answer: Json) -> str:
@@ -2620,7 +2628,7 @@ def parse_results(reply: Json) -> Results:
         "suggestions": [clip(plain(each), 60) for each in as_list(reply.get("suggestions"))[:4]],
     }
     failed = ", ".join(f"{plain(each[0])} ({plain(each[1:2])})" for each in as_list(reply.get("unresponsive_engines")))
-    ranked = sorted((hit for hit in hits if hit.url or hit.title or hit.snippet), key=lambda hit: -(hit.score or 0))
+    ranked = sorted(hits, key=lambda hit: -(hit.score or 0))
     return Results(
         ranked, {name: kept for name, texts in extras.items() if (kept := list(filter(None, texts)))}, clip(failed, 400)
     )
@@ -2668,9 +2676,10 @@ def split_url(url: str) -> tuple[str, str, str]:
     """The host, the path and the query, without what differs between copies of one address."""
     parts = re.match(r"(?:\w+://)?(?:[^/?#]*@)?([^/?#]*)([^?#]*)\??([^#]*)(#[/!].*)?", url, re.I)
     host, path, query, route = parts.groups("") if parts else ("", "", "", "")
-    pairs = sorted(pair for pair in query.split("&") if not TRACKING_KEY.fullmatch(pair.partition("=")[0]))
-    with suppress(UnicodeError):
-        host = host.encode("idna").decode()
+    pairs = sorted(pair for pair in query.split("&") if pair and not TRACKING_KEY.fullmatch(pair.partition("=")[0]))
+    if not host.isascii():
+        with suppress(UnicodeError):
+            host = host.encode("idna").decode()
     return host.lower(), unquote(path).rstrip("/"), "&".join(pairs) + route
 
 
@@ -2686,17 +2695,11 @@ def refine(results: Results, query: Query) -> Results:
     wanted, unwanted = ([site for sign, site in sites if sign == kind] for kind in ("", "-"))
     unique: dict[Hashable, Hit] = {}
     for hit in results.hits:
-        if any(on_site(hit.url, site) for site in unwanted) or (
-            wanted and not any(on_site(hit.url, site) for site in wanted)
-        ):
+        matches = partial(on_site, hit.url)
+        if sites and (any(map(matches, unwanted)) or (wanted and not any(map(matches, wanted)))):
             continue
-        key = (
-            (split_url(hit.url.replace("//www.", "//", 1)), hit.details.get("image"))
-            if hit.url
-            else (hit.title, hit.snippet)
-        )
-        first = unique.get(key, hit)
-        unique[key] = replace(first, engines=list(dict.fromkeys(first.engines + hit.engines)))
+        key = (split_url(hit.url.replace("//www.", "//", 1)), image_url(hit.result)) if hit.url else id(hit)
+        unique[key] = replace(first, engines=first.engines + hit.engines) if (first := unique.get(key)) else hit
     lost = bool(results.hits) and not unique
     return replace(results, hits=list(unique.values()), notes=("The site: filter removed every result.",) * lost)
 
@@ -2749,14 +2752,15 @@ class Instance:
     def __init__(self, url: httpx.URL, headers: Mapping[str, str], web: Web, cache: Cache) -> None:
         self.url, self.name, self.web, self.cache = url, shown(url), web, cache
         self.headers = {"Accept": "application/json, text/html", **headers}  # the limiter insists on text/html
+        self.endpoint = url.join("search")
         self.json_off_until = -math.inf
 
     async def search(self, query: Query) -> Results:
         if (query.engines or query.categories) and (about := await self.about()):
             query = checked_query(query, about)
-        reply = await self.ask(query.form())
+        reply, size = await self.ask(query.form())
         with documented_format("SearXNG"):
-            results = refine(parse_results(reply), query)
+            results = replace(refine(parse_results(reply), query), bytes=6 * size)
         if results.hits or results.notes:
             return results
         about = await self.about() if query.time_range or query.page > 1 else {"engines": []}
@@ -2778,21 +2782,21 @@ class Instance:
         with suppress(Failure):
             return await self.cache.get(self.url, fetch, lambda about: 4 * len(str(about)))
 
-    async def ask(self, form: dict[str, str]) -> Json:
+    async def ask(self, form: dict[str, str]) -> tuple[Json, int]:
+        """The reply, from JSON or else from the HTML page, and its size."""
         now = self.web.config.clock()
         if now >= self.json_off_until and (response := await self.send(form | {"format": "json"})).status != 403:
             reply = self.accepted(response).json()
-        elif reply := await asyncio.to_thread(scrape_results, self.accepted(await self.send(form)).text()):
-            self.json_off_until = self.json_off_until if now < self.json_off_until else now + 3600
+        else:
+            response = self.accepted(await self.send(form))
+            if (reply := await asyncio.to_thread(scrape_results, response.text())) and now >= self.json_off_until:
+                self.json_off_until = now + 3600
         if not isinstance(reply, dict) or "results" not in reply:
-            raise Failure(
-                "its answer is not search results, perhaps a login page; "
-                "check SEARXNG_URL, and put any credentials in it or in SEARXNG_HEADERS"
-            )
-        return reply
+            raise Failure(f"its answer is not search results, perhaps a login page; {CREDENTIALS}")
+        return reply, len(response.body)
 
     async def send(self, form: dict[str, str]) -> Response:
-        url, encoded = self.url.join("search"), urlencode(form).encode()
+        url, encoded = self.endpoint, urlencode(form).encode()
         if len(encoded) < 3500:  # what fits in the request buffers of uWSGI and nginx
             return await self.web.send(url.copy_with(query=encoded), self.headers)
         return await self.web.send(url, self.headers | {"Content-Type": "application/x-www-form-urlencoded"}, encoded)
@@ -2808,7 +2812,7 @@ class Instance:
         if response.status == 400 and isinstance(reply := response.json(), dict):
             raise BadArgument(f"SearXNG refused the search: {clip(plain(reply.get('error')), 200)}")
         if response.status in (401, 403):
-            raise Failure(f"{response.status_line}; put its credentials in SEARXNG_URL or SEARXNG_HEADERS")
+            raise Failure(f"{response.status_line}; {CREDENTIALS}")
         if response.status != 200:
             raise Failure(f"{response.status_line}; check SEARXNG_URL, with its path, and the instance's log")
         return response
@@ -2826,7 +2830,7 @@ class Searxng:
         return await self.cache.get(
             query,
             partial(self.fail_over, query, self.instances),
-            lambda results: 0 if results.failed and not results.hits else 3 * len(repr(results)),
+            lambda results: results.bytes if results.hits or not results.failed else 0,
         )
 
     async def fail_over(self, query: Query, instances: list[Instance]) -> Results:
@@ -3422,46 +3426,28 @@ ALIASES = {
 }  # fmt: skip
 
 
-def hit_record(hit: Hit, snippet_chars: int) -> Json:
-    record = {
-        "title": hit.title,
-        "url": hit.url,
-        "snippet": clip(hit.snippet, snippet_chars),
-        "engines": hit.engines,
-        "score": hit.score,
-    }
-    return record | ({"published": hit.published} if hit.published else {}) | hit.details
-
-
 def hit_markdown(position: int, record: Json) -> str:
     score = "" if record["score"] is None else f"score {record['score']:g}"
     facts = "; ".join(filter(None, [record.get("published"), clip(", ".join(record["engines"]), 40), score]))
-    lines = [
-        f"{position}. {literal(record['title']) or '(no title)'}",
-        record["url"],
-        f"({escape_inline(facts)})" if facts else "",
-    ]
-    lines.insert(2, literal(clip(record["snippet"], max(80, HIT_CHARS - sum(map(len, lines))))))
-    lines.append(
-        "; ".join(
-            f"{name}: {record[name] if '://' in record[name] else escape_inline(record[name])}"
-            for name in DETAILS
-            if name in record
-        )
-    )
-    lines.append(f"[Not read: {record['error']}]" if "error" in record else "")
+    title, url = f"{position}. {literal(record['title']) or '(no title)'}", record["url"]
+    snippet = clip(record["snippet"], max(80, HIT_CHARS - len(title + url + facts)))
+    details = [f"{name}: {record[name]}" for name in DETAILS if name in record]
+    lines = [title, url, literal(snippet), facts and f"({escape_inline(facts)})"]
+    lines.append("; ".join(each if re.fullmatch(r"\w+: http\S+", each) else escape_inline(each) for each in details))
+    if "error" in record:
+        lines.append(f"[Not read: {record['error']}]")
     return "\n".join(filter(None, lines)) + (f"\n\n{record['content']}" if "content" in record else "")
 
 
-def search_reply(data: Json, output: str) -> Reply:
-    if output == "json":
+def search_reply(data: Json, args: Arguments) -> Reply:
+    if args.get("format") == "json":
         return Reply(json.dumps(data, ensure_ascii=False, separators=(",", ":")), data)
     labels = {"answers": "Answer", "infoboxes": "Infobox", "corrections": "Did you mean", "suggestions": "Related"}
     extras = "\n".join(
         f"{label}: {escape_inline(' | '.join(data[name]))}" for name, label in labels.items() if name in data
     )
     hits = [hit_markdown(position, record) for position, record in enumerate(data["results"], 1)]
-    return Reply("\n\n".join(filter(None, [extras, *hits, "\n".join(f"[{note}]" for note in data["notes"])])))
+    return Reply("\n\n".join(filter(None, [extras, *hits, "\n".join(f"[{note}]" for note in data["notes"])])), data)
 
 
 def paging_note(count: int, wanted: int, total: int, page: int) -> str:
@@ -3474,25 +3460,18 @@ def paging_note(count: int, wanted: int, total: int, page: int) -> str:
     return f"{count} of {total} results. More: {'a narrower query for the rest, or ' * (count < total)}page={page + 1}."
 
 
-def fit_results(results: Results, wanted: int, errors: dict[int, str], args: Arguments, budget: int) -> Json:
-    """The reply's data at its fullest that fits: hits go first, then the extras, then the notes."""
-    notes = [*args["notes"], *results.notes, *([f"Engines that failed: {results.failed}."] if results.failed else [])]
-    tries = [(count, 500, results.extras, notes) for count in range(wanted, 0, -1)] or [(0, 0, results.extras, notes)]
+def fit_results(results: Results, records: list[Json], args: Arguments, budget: int) -> Reply:
+    """The fullest list that fits: hits go first, then the extras, then the notes."""
+    notes = [*args["notes"], *results.notes, *[f"Engines that failed: {results.failed}."] * bool(results.failed)]
     brief = [clip(note, 100) for note in notes]
-    tries += [(0, 0, {name: [clip(texts[0], 150)] for name, texts in list(results.extras.items())[:1]}, brief)] * (
-        not wanted
-    )
-    tries += [(min(wanted, 1), 80, {}, brief), (0, 0, {}, brief), (0, 0, {}, [])]
-    for count, snippet_chars, extras, remarks in tries:
-        records = [
-            hit_record(hit, snippet_chars) | ({"error": errors[index]} if index in errors else {})
-            for index, hit in enumerate(results.hits[:count])
-        ]
-        paging = paging_note(count, wanted, len(results.hits), args.get("page", 1))
-        data = {"results": records, **extras, "notes": [paging, *remarks]}
-        if len(search_reply(data, args.get("format", "")).text) <= budget:
+    answer = {name: [clip(texts[0], 150)] for name, texts in islice(results.extras.items(), not records)}
+    tries = [(count, 500, results.extras, notes) for count in range(len(records), 0, -1) or [0]]
+    for count, snippet_chars, extras, remarks in [*tries, (1, 80, answer, brief), (0, 0, {}, brief), (0, 0, {}, [])]:
+        kept = [record | {"snippet": clip(record["snippet"], snippet_chars)} for record in records[:count]]
+        paging = paging_note(count, len(records), len(results.hits), args.get("page", 1))
+        if len((reply := search_reply({"results": kept, **extras, "notes": [paging, *remarks]}, args)).text) <= budget:
             break
-    return data
+    return reply
 
 
 def hit_content(page: Page, query: str, budget: int) -> str:
@@ -3508,24 +3487,21 @@ def hit_content(page: Page, query: str, budget: int) -> str:
 def show_results(results: Results, outcomes: dict[int, Page | Failure], args: Arguments) -> Reply:
     """The hits, and under those that were read their passages, which share what the list leaves."""
     pages = {index: outcome for index, outcome in outcomes.items() if isinstance(outcome, Page)}
-    errors = {index: clip(str(outcome), 150) for index, outcome in outcomes.items() if index not in pages}
-    wanted = min(len(results.hits), max([args.get("max_results", 8), *(index + 1 for index in pages)]))
-    limit, output = args["max_chars"], args.get("format", "")
-    data = fit_results(results, wanted, errors, args, max(MIN_REPLY_CHARS, limit * 2 // 5) if pages else limit)
-    read = {index: page for index, page in pages.items() if index < len(data["results"])}
-    words = SITE_OPERATOR.sub("", args["query"])
-    budget = limit - len((reply := search_reply(data, output)).text)
+    records = list(map(hit_record, results.hits[: max([args.get("max_results", 8), *(index + 1 for index in pages)])]))
+    for index in (outcomes.keys() - pages.keys()) & set(range(len(records))):
+        records[index]["error"] = clip(str(outcomes[index]), 150)
+    limit, words = args["max_chars"], SITE_OPERATOR.sub("", args["query"])
+    listing = fit_results(results, records, args, max(MIN_REPLY_CHARS - 100, limit * 2 // 5) if pages else limit)
+    read = [(record, pages[index]) for index, record in enumerate(listing.data["results"]) if index in pages]
+    budget = limit - len(listing.text)
     while read and budget > 0:  # JSON's escapes can't be known beforehand
-        for index, content in zip(
-            read,
-            share_fairly([partial(hit_content, page, words) for page in read.values()], budget - 2 * len(read)),
-            strict=True,
-        ):
-            data["results"][index] |= {"content": content}
-        if (excess := len((fuller := search_reply(data, output)).text) - limit) <= 0:
-            return replace(fuller, readers=tuple(page.reader for page in read.values()))
+        contents = share_fairly([partial(hit_content, page, words) for _, page in read], budget - 2 * len(read))
+        for (record, _), content in zip(read, contents, strict=True):
+            record["content"] = content
+        if (excess := len((reply := search_reply(listing.data, args)).text) - limit) <= 0:
+            return replace(reply, readers=tuple(page.reader for _, page in read))
         budget -= max(excess, budget // 20)
-    return search_reply(fit_results(results, wanted, errors, args, limit), output) if read else reply
+    return fit_results(results, records, args, limit) if pages else listing
 
 
 def show_outcome(url: str, outcome: Page | Failure, args: Arguments, budget: int) -> str:
@@ -3715,9 +3691,8 @@ async def call(app: App, tool: Tool, given: Mapping[str, Json], progress: Progre
             reply = await tool.run(app, args, progress)
     except Failure as failure:
         raise type(failure)(sound(clip(str(failure), args["max_chars"]))) from None
-    if reply.data is not None:
-        return replace(reply, text=(text := sound(reply.text)), data=json.loads(text))
-    return replace(reply, text=sound(reply.text))
+    text = sound(reply.text)
+    return replace(reply, text=text, data=json.loads(text) if args.get("format") == "json" else None)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -4003,6 +3978,8 @@ def main() -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     gc.set_threshold(10_000)  # most pages are converted between two collections
+    if not importlib.util.find_spec("sniffio"):  # httpcore would search the disk for it four times a request
+        sys.modules["sniffio"] = None  # type: ignore[assignment]
     sys.setswitchinterval(0.001)  # the event loop gets its turn soon while a thread converts a page
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="\n")

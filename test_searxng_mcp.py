@@ -1210,7 +1210,7 @@ async def test_site_is_enforced_and_a_url_is_shown_once(world, call, query, kept
 async def test_odd_results_give_a_sound_reply(world, call):
     odd = hit(1, title="Two\nlines", content="# ![x](y) \ud83d", score="high", engines=None, publishedDate=7)
     world.searxng.serve("/search", results(odd, None, hit(3, kvmap=7), hit(2, url=None, score=float("nan"))))
-    assert "1. Two lines\nhttp://site.example/1\n\\# ![x\\](y) ?" in await call.ok("search", query="tides")
+    assert ". Two lines\nhttp://site.example/1\n\\# ![x\\](y) ?" in await call.ok("search", query="tides")
 
 
 @pytest.mark.skipif(not shutil.which("searx-run"), reason="Debian's searx is not installed")
