@@ -413,6 +413,9 @@ class Node:
     def text(self) -> str:
         return "".join([c if isinstance(c, str) else "" if c.dropped else c.text() for c in self.children])
 
+    def words(self) -> list[str]:
+        return self.text().split()
+
     def texts(self) -> list[str]:
         return [child.strip() for child in self.children if isinstance(child, str)]
 
@@ -455,6 +458,7 @@ class Tree:
     """A parsed page, and what its unseen elements say about it."""
 
     root: Node
+    bytes: int
     meta: dict[str, str] = field(default_factory=dict)  # by the <meta>'s name, or by "<tag>" for other elements
     records: list[Json] = field(default_factory=list)  # the things that it describes in JSON-LD
     controlled: set[str] = field(default_factory=set)  # the ids that a tab or a toggle reveals
@@ -489,9 +493,14 @@ class Builder:
             self.tree.controlled.update(attrs["aria-controls"].split())
 
     def data(self, text: str) -> None:
-        if not self.skipping:
-            self.node.children.append(text)
-            self.node.size += len(text.strip())
+        if self.skipping:
+            return
+        node = self.node
+        if size := len(text.strip()):
+            node.size += size
+        elif node.holds and isinstance(last := node.children[-1], Node) and last.holds and node.tag != "pre":
+            return  # the indentation between blocks, which every later walk would step over
+        node.children.append(text)
 
     def end(self, tag: str) -> None:
         if self.skipping:
@@ -575,7 +584,7 @@ def as_list(value: Json) -> list[Json]:
 def parse_html(html: str) -> Tree:
     # libxml2 closes every open element at </body>, which browsers ignore.
     source = re.sub(rb"</(?i:body|html)\s*>", b"", html.encode("utf-8", "replace"))
-    tree = Tree(Node("html", NO_ATTRS, []))
+    tree = Tree(Node("html", NO_ATTRS, []), len(source))
     builder: Any = Builder(tree, max_open=MAX_PARSER_STEPS // (source.count(b"<") + 1) + MAX_DEPTH)
     etree.fromstring(source or b" ", etree.HTMLParser(encoding="utf-8", huge_tree=True, target=builder))
     return tree
@@ -689,7 +698,8 @@ class Selector:
         self.chrome_words = CHROME_WORDS - name_words(tree.meta.get("<title>", "")[:200])  # a recipe for cookies
         self.total = tree.root.prose  # the prose that there was before the rule at work
         self.passed = 0  # the prose in the paragraphs that the rule for teasers has seen
-        self.seen: set[str] = set()
+        self.seen: set[str] = set()  # the texts of earlier posts
+        self.firsts: dict[tuple[str, int], Node] = {}  # the first block of each tag and size
 
     def whole_page(self) -> Node:
         prune(self.tree.root, self.unseen, [], inline=True)
@@ -820,9 +830,8 @@ class Selector:
         """Layouts for other screens, and carousels, hold the same block again. Under a new heading it is meant."""
         if not node.holds or not 100 < node.size < min(parent.size, 50_000) or node.tag in TEXT_BLOCKS - {"ul"}:
             return False
-        repeated = (text := f"{node.tag} {''.join(node.text().split())}") in self.seen
-        self.seen.add(text)
-        return repeated and not (previous and previous.tag in HEADINGS)
+        first = self.firsts.setdefault((node.tag, node.size), node)
+        return first is not node and not (previous and previous.tag in HEADINGS) and first.words() == node.words()
 
     def links(self, node: Node, parent: Node, previous: Node | None) -> bool:
         if node.linked <= node.size * 0.65 or not node.holds or node.holds & (HOLDS_H1 | HOLDS_PRE | HOLDS_TABLE):
@@ -1105,11 +1114,21 @@ def table_grid(rows: list[list[Node]], cell_text: Callable[[Node], str]) -> list
 class Writer:
     """Writes the elements that were not dropped. Each block method appends to `out`."""
 
-    def __init__(self, base_url: str) -> None:
-        self.base_url = base_url
+    def __init__(self, base_url: str, allowance: int) -> None:
+        self.base_url, self.allowance = base_url, allowance
         self.level = 1  # of the last heading
         self.indents = 0
         self.language = ""  # named by a wrapper, for the code within
+
+    def spend(self, characters: int) -> None:
+        """Absolute links and spanned cells could turn a small page into gigabytes."""
+        self.allowance -= characters
+        if self.allowance < 0:
+            raise Failure("its links or tables expand to many times its size; try another source")
+
+    def address(self, reference: str) -> str:
+        self.spend(len(url := absolute(self.base_url, reference)))
+        return url
 
     def blocks(self, node: Node, out: list[str]) -> list[str]:
         run: list[Node | str] = []
@@ -1235,6 +1254,7 @@ class Writer:
         if is_layout(node, rows := [row for row in rows if row]):
             self.blocks(node, out)
             return
+        self.spend(len(rows) * min(MAX_SPANNED_COLUMNS, sum("rowspan" in cell.attrs for row in rows for cell in row)))
         self.blocks(Node("", {}, strays), out)
         if grid := table_grid(rows, lambda cell: (self.line(cell, "<br>") or icon_label(cell)).replace("|", "\\|")):
             if rows[0][0].tag == "th" and rows[0][-1].tag == "td" and rows[1][0].tag == "th":
@@ -1270,7 +1290,7 @@ class Writer:
         href, label = node.attrs.get("href", "#").strip(), self.inline(node.children, within + "[")
         if href.startswith("#") and one_line(label) in PERMALINK_MARKS:
             return ""
-        if href.startswith("#") or "[" in within or not (url := absolute(self.base_url, href)):
+        if href.startswith("#") or "[" in within or not (url := self.address(href)):
             return label  # a link within the page would cost a whole URL and lead nowhere new
         if label.strip() == url:
             return label.replace(url, f"\0<{link_target(url)}>\0")
@@ -1290,7 +1310,7 @@ class Writer:
             return alt
         if SAYS_NOTHING.match(alt) and (alt.isascii() or len(alt) < 4):
             return ""
-        url = absolute(self.base_url, source) if (source := get("data-src") or get("src")) else ""
+        url = self.address(source) if (source := get("data-src") or get("src")) else ""
         label = escape_inline(alt.replace("[", "(").replace("]", ")"))
         return f"\0![{label}]({link_target(url)})\0" if url else ""
 
@@ -1389,7 +1409,7 @@ def tree_to_markdown(tree: Tree, url: str, *, full_page: bool = False) -> str:
         records = [record for record in tree.records if RECORD_TYPES.search(str(record.get("@type")))]
         if records and (described := parse_html(record_html(records)).root).size > max(LITTLE_TEXT / 3, nodes[0].size):
             nodes.append(described)
-    writer = Writer(absolute(url, tree.meta.get("<base>", "")) or url)
+    writer = Writer(absolute(url, tree.meta.get("<base>", "")) or url, allowance=2_000_000 + 4 * tree.bytes)
     return "\n\n".join(block for node in nodes for block in writer.blocks(node, []))
 
 

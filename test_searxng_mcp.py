@@ -510,6 +510,8 @@ def test_page_built_to_be_slow_is_finished_or_refused():
     assert html_to_markdown(f"<p {' '.join(f'a{number}=1' for number in range(100_000))}>text") == "text"
     with pytest.raises(Failure, match="nested too deeply"):
         html_to_markdown("<div>" * 100_000 + "</b>" * 100_000)
+    with pytest.raises(Failure, match="many times its size"):
+        html_to_markdown(f'<base href="http://h/{"b" * 8000}/">' + "<a href=x>a</a> b" * 5000)
 
 
 def tag_soup(rng):
