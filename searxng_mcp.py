@@ -11,6 +11,7 @@ The sections, in order. Each uses only names from those above it, and those abov
     Errors            the failures that become an error result or an exit status
     HTML to Markdown  parse a page, select its main content, write CommonMark
     Page views        outline, section, paragraphs, passages for a question, paging
+    Downloads         from bytes to a page: charsets, text, PDF, and what only looks like a page
     Cache             shared work, a cache bounded by size and age, services at rest
     Guarded HTTP      every request: address guard, proxies, redirects, size limit
     SearXNG           queries, replies in JSON and HTML, failover
@@ -222,69 +223,53 @@ def setting(default: T, about: str, *, secret: bool = False, **names: Parser) ->
 
 milliseconds = partial(seconds, per_second=1000)
 reply_size = whole(MIN_REPLY_CHARS, MAX_REPLY_CHARS)
-transport = choice("stdio", "http")
-port_number = whole(0, 65535)
-urls, host_names, origins = several(base_url), several(text_of), several(origin)
 
 
 @dataclass(frozen=True)
 class Config:
+    # fmt: off
     instances: tuple[httpx.URL, ...] = setting(
-        (httpx.URL("http://127.0.0.1:8888/"),),
-        "SearXNG instances, tried in order",
-        secret=True,
-        SEARXNG_URL=urls,
-        SEARXNG_BASE_URL=urls,
-    )
-    search_headers: Mapping[str, str] = setting(
-        {},
-        "JSON headers for the first instance",
-        secret=True,
-        SEARXNG_HEADERS=header_object,
-        SEARXNG_HEADERS_JSON=header_object,
-    )
-    search_timeout_seconds: float = setting(
-        25, "time for one instance to answer", SEARXNG_TIMEOUT_SECONDS=seconds, SEARXNG_TIMEOUT_MS=milliseconds
-    )
-    user_agent: str = setting(f"searxng-mcp/{__version__}", "sent with every request", SEARXNG_USER_AGENT=header_value)
-    max_bytes: int = setting(25_000_000, "largest download", SEARXNG_MAX_CONTENT_BYTES=whole(1, 10**10))
-    readers: tuple[str, ...] = setting(
-        READER_NAMES, "reader tiers, in order", SEARXNG_MCP_READERS=several(choice(*READER_NAMES))
-    )
-    read_timeout_seconds: float = setting(
-        25, "time for one URL", SEARXNG_MCP_READ_TIMEOUT_SECONDS=seconds, FETCH_TIMEOUT_MS=milliseconds
-    )
-    max_parallel: int = setting(64, "downloads in flight", SEARXNG_MCP_MAX_PARALLEL=whole(1, 10_000))
-    max_chars: int = setting(
-        15_000, "default of max_chars", SEARXNG_MCP_MAX_CHARS=reply_size, FETCH_MAX_BYTES=reply_size
-    )
-    cache_seconds: float = setting(300, "0 turns the cache off", SEARXNG_MCP_CACHE_SECONDS=partial(seconds, zero=True))
-    allowed_networks: tuple[Network, ...] = setting(
-        (), "private CIDRs that may be read", SEARXNG_MCP_ALLOW_NETWORKS=several(network)
-    )
-    tools: tuple[str, ...] = setting(TOOL_NAMES[:3], "tools to list", SEARXNG_MCP_TOOLS=several(choice(*TOOL_NAMES)))
-    jina_key: str = setting("", "key for Jina Reader", secret=True, JINA_API_KEY=header_value)
-    jina_url: httpx.URL = setting(httpx.URL("https://r.jina.ai/"), "a self-hosted Jina", SEARXNG_MCP_JINA_URL=base_url)
-    github_token: str = setting("", "token for GitHub's API", secret=True, SEARXNG_MCP_GITHUB_TOKEN=header_value)
-    transport: str = setting("stdio", "stdio or http", SEARXNG_MCP_TRANSPORT=transport, SEARXNG_TRANSPORT=transport)
-    http_proxy: httpx.URL | None = setting(
-        None,
-        "proxy for http URLs",
-        HTTP_PROXY=proxy_url,
-        http_proxy=proxy_url,
-        ALL_PROXY=proxy_url,
-        all_proxy=proxy_url,
-    )
-    https_proxy: httpx.URL | None = setting(
-        None,
-        "proxy for https URLs",
-        HTTPS_PROXY=proxy_url,
-        https_proxy=proxy_url,
-        ALL_PROXY=proxy_url,
-        all_proxy=proxy_url,
-    )
-    no_proxy: str = setting("", "hosts and CIDRs to reach directly", NO_PROXY=str.lower, no_proxy=str.lower)
-    ca_file: str = setting("", "certificates to trust", SSL_CERT_FILE=existing_path, REQUESTS_CA_BUNDLE=existing_path)
+        (httpx.URL("http://127.0.0.1:8888/"),), "SearXNG instances, tried in order", secret=True,
+        SEARXNG_URL=several(base_url), SEARXNG_BASE_URL=several(base_url))
+    search_headers: Mapping[str, str] = setting({}, "JSON headers for the first instance", secret=True,
+        SEARXNG_HEADERS=header_object, SEARXNG_HEADERS_JSON=header_object)
+    search_timeout_seconds: float = setting(25, "time for one instance to answer",
+        SEARXNG_TIMEOUT_SECONDS=seconds, SEARXNG_TIMEOUT_MS=milliseconds)
+    user_agent: str = setting(f"searxng-mcp/{__version__}", "sent with every request",
+        SEARXNG_USER_AGENT=header_value)
+    max_bytes: int = setting(25_000_000, "largest download, in bytes",
+        SEARXNG_MAX_CONTENT_BYTES=whole(1, 10**10))
+    readers: tuple[str, ...] = setting(READER_NAMES, "reader tiers, in order",
+        SEARXNG_MCP_READERS=several(choice(*READER_NAMES)))
+    read_timeout_seconds: float = setting(25, "time for one URL",
+        SEARXNG_MCP_READ_TIMEOUT_SECONDS=seconds, FETCH_TIMEOUT_MS=milliseconds)
+    max_parallel: int = setting(64, "downloads in flight",
+        SEARXNG_MCP_MAX_PARALLEL=whole(1, 10_000))
+    max_chars: int = setting(15_000, "default of max_chars",
+        SEARXNG_MCP_MAX_CHARS=reply_size, FETCH_MAX_BYTES=reply_size)
+    cache_seconds: float = setting(300, "life of cached results; 0 turns the cache off",
+        SEARXNG_MCP_CACHE_SECONDS=partial(seconds, zero=True))
+    allowed_networks: tuple[Network, ...] = setting((), "private CIDRs that may be read",
+        SEARXNG_MCP_ALLOW_NETWORKS=several(network))
+    tools: tuple[str, ...] = setting(TOOL_NAMES[:3], "tools to list",
+        SEARXNG_MCP_TOOLS=several(choice(*TOOL_NAMES)))
+    jina_key: str = setting("", "key for Jina Reader", secret=True,
+        JINA_API_KEY=header_value)
+    jina_url: httpx.URL = setting(httpx.URL("https://r.jina.ai/"), "address of Jina Reader",
+        SEARXNG_MCP_JINA_URL=base_url)
+    github_token: str = setting("", "token for GitHub's API", secret=True,
+        SEARXNG_MCP_GITHUB_TOKEN=header_value)
+    transport: str = setting("stdio", "stdio or http",
+        SEARXNG_MCP_TRANSPORT=choice("stdio", "http"), SEARXNG_TRANSPORT=choice("stdio", "http"))
+    http_proxy: httpx.URL | None = setting(None, "proxy for http URLs",
+        HTTP_PROXY=proxy_url, http_proxy=proxy_url, ALL_PROXY=proxy_url, all_proxy=proxy_url)
+    https_proxy: httpx.URL | None = setting(None, "proxy for https URLs",
+        HTTPS_PROXY=proxy_url, https_proxy=proxy_url, ALL_PROXY=proxy_url, all_proxy=proxy_url)
+    no_proxy: str = setting("", "hosts and CIDRs to reach directly",
+        NO_PROXY=str.lower, no_proxy=str.lower)
+    ca_file: str = setting("", "certificates to trust",
+        SSL_CERT_FILE=existing_path, REQUESTS_CA_BUNDLE=existing_path)
+    # fmt: on
 
     # Only code sets these, which is how tests and benchmarks keep everything on loopback.
     markdown_new_url: str = "https://markdown.new/"
@@ -301,20 +286,20 @@ class Config:
 
 @dataclass(frozen=True)
 class HttpConfig:
-    host: str = setting("127.0.0.1", "address to listen on", SEARXNG_MCP_HOST=str, SEARXNG_HOST=str, HTTP_BIND=str)
-    port: int = setting(
-        3009, "0 picks a free port", SEARXNG_MCP_PORT=port_number, SEARXNG_PORT=port_number, HTTP_PORT=port_number
-    )
-    token: str = setting(
-        "", "bearer token that clients send", secret=True, SEARXNG_MCP_TOKEN=header_value, HTTP_AUTH_TOKEN=header_value
-    )
-    allowed_hosts: tuple[str, ...] = setting(
-        (), "Host names behind a proxy", SEARXNG_MCP_ALLOWED_HOSTS=host_names, HTTP_ALLOWED_HOSTS=host_names
-    )
-    allowed_origins: tuple[str, ...] = setting(
-        (), "origins of browser clients", SEARXNG_MCP_ALLOWED_ORIGINS=origins, HTTP_ALLOWED_ORIGINS=origins
-    )
-    sessions: bool = setting(False, "stateful HTTP with streamed progress", SEARXNG_MCP_SESSIONS=boolean)
+    # fmt: off
+    host: str = setting("127.0.0.1", "address to listen on",
+        SEARXNG_MCP_HOST=str, SEARXNG_HOST=str, HTTP_BIND=str)
+    port: int = setting(3009, "port to listen on; 0 picks a free one",
+        SEARXNG_MCP_PORT=whole(0, 65535), SEARXNG_PORT=whole(0, 65535), HTTP_PORT=whole(0, 65535))
+    token: str = setting("", "bearer token that clients send", secret=True,
+        SEARXNG_MCP_TOKEN=header_value, HTTP_AUTH_TOKEN=header_value)
+    allowed_hosts: tuple[str, ...] = setting((), "Host names behind a proxy",
+        SEARXNG_MCP_ALLOWED_HOSTS=several(text_of), HTTP_ALLOWED_HOSTS=several(text_of))
+    allowed_origins: tuple[str, ...] = setting((), "origins of browser clients",
+        SEARXNG_MCP_ALLOWED_ORIGINS=several(origin), HTTP_ALLOWED_ORIGINS=several(origin))
+    sessions: bool = setting(False, "stateful HTTP with streamed progress",
+        SEARXNG_MCP_SESSIONS=boolean)
+    # fmt: on
 
 
 def variable(environ: Mapping[str, str], name: str, *, secret: bool) -> str:
@@ -1175,16 +1160,16 @@ class Writer:
         if node.holds & (HOLDS_HEADING | HOLDS_PRE):
             self.blocks(node, out)
         else:
-            self.paragraph([Node("b", {}, node.children)], out)
+            self.paragraph([Node("b", NO_ATTRS, node.children)], out)
 
     def definitions(self, node: Node, out: list[str]) -> None:
         """A term that links can point to, like a function's signature, is a heading."""
         outer = self.level
         for child in node.children:
             if isinstance(child, Node) and child.tag == "dt" and "id" in child.attrs and not child.dropped:
-                self.heading(Node("dt", {}, [child.text()]), out, min(outer + 1, 6))
+                self.heading(Node("dt", NO_ATTRS, [child.text()]), out, min(outer + 1, 6))
             else:
-                self.blocks(Node("dl", {}, [child]), out)
+                self.blocks(Node("dl", NO_ATTRS, [child]), out)
         self.level = outer
 
     def card(self, node: Node, out: list[str]) -> None:
@@ -1255,7 +1240,7 @@ class Writer:
             self.blocks(node, out)
             return
         self.spend(len(rows) * min(MAX_SPANNED_COLUMNS, sum("rowspan" in cell.attrs for row in rows for cell in row)))
-        self.blocks(Node("", {}, strays), out)
+        self.blocks(Node("", NO_ATTRS, strays), out)
         if grid := table_grid(rows, lambda cell: (self.line(cell, "<br>") or icon_label(cell)).replace("|", "\\|")):
             if rows[0][0].tag == "th" and rows[0][-1].tag == "td" and rows[1][0].tag == "th":
                 grid.insert(0, [])  # the headers run down the side
@@ -1322,7 +1307,7 @@ class Writer:
 
     def code_span(self, node: Node, within: str) -> str:
         if node.linked and "[" not in within and len(links := node.elements()) == 1 == len(node.children):
-            return self.link(Node("a", links[0].attrs, [Node("code", {}, links[0].children)]), within)
+            return self.link(Node("a", links[0].attrs, [Node("code", NO_ATTRS, links[0].children)]), within)
         text = "".join(code_text(node, []))
         if not (code := one_line(text)):
             return text
@@ -1389,11 +1374,8 @@ RECORD_FIELDS = (
 
 def record_html(value: Json, depth: int = 0) -> str:
     if isinstance(value, str):
-        return (
-            value
-            if re.search(r"</\w+>", value)
-            else "".join(f"<p>{escape_html(unescape(line))}</p>" for line in value.splitlines())
-        )
+        lines = (f"<p>{escape_html(unescape(line))}</p>" for line in value.splitlines())
+        return value if re.search(r"</\w+>", value) else "".join(lines)
     if depth > 6:
         return ""
     if isinstance(value, list):
@@ -1602,6 +1584,10 @@ class Document:
         document.shifts = shifts
         return document
 
+    def bytes(self) -> int:
+        """The memory that it takes once views have added their copies of the text."""
+        return 3 * sys.getsizeof(self.text) + 300 * (len(self.headings) + len(self.fences)) + 2000
+
     def public(self, offset: int) -> int:
         """Replies give offsets in the original, so that they hold with links and without."""
         here, there = self.shifts[bisect_right(self.shifts, offset, key=itemgetter(0)) - 1]
@@ -1679,11 +1665,9 @@ class Document:
                 stop = at + len(mark)
                 break
         heading = self.heading_at(stop - 1)  # a heading goes with its text
-        return (
-            heading.start
-            if heading and heading.start > start and "\n" not in self.text[heading.start : stop].strip()
-            else stop
-        )
+        if heading and heading.start > start and "\n" not in self.text[heading.start : stop].strip():
+            return heading.start
+        return stop
 
     def pieces(self, start: int, end: int, size: int) -> Iterator[Span]:
         while start < end:
@@ -1697,9 +1681,8 @@ class Document:
             start = section[0]
             for _, end in self.paragraphs(*section):
                 if end - start > PASSAGE_CHARS * 0.3 or end == section[1]:
-                    spans += self.pieces(
-                        start, end, math.ceil((end - start) / math.ceil((end - start) / PASSAGE_CHARS) * 1.2)
-                    )
+                    parts = math.ceil((end - start) / PASSAGE_CHARS)  # of like size, with room to end at a sentence
+                    spans += self.pieces(start, end, math.ceil((end - start) / parts * 1.2))
                     start = end
         return {span: self.searchable(*span) for span in spans}
 
@@ -1890,11 +1873,7 @@ def passages_view(document: Document, query: str, start: int, end: int, budget: 
 
 
 def page_header(page: Page, budget: int) -> str:
-    facts = {
-        "Reader": page.reader,
-        "Author": literal(clip(page.author, 100)),
-        "Published": literal(page.published[:40]),
-    }
+    facts = {"Reader": page.reader, "Author": literal(page.author[:100]), "Published": literal(page.published[:40])}
     about = clip(" | ".join(f"{name}: {value}" for name, value in facts.items() if value), max(30, budget // 2))
     url = clip(page.url, max(30, budget - len(about) - 40))
     title = clip(literal(page.title[:200]), max(20, budget - len(about) - len(url) - 14))
@@ -1927,7 +1906,9 @@ def share_fairly(shows: Sequence[Callable[[int], str]], budget: int) -> list[str
     return texts
 
 
-# --- From a download to a page ---
+# ---------------------------------------------------------------------------------------------------------------------
+# Downloads
+# ---------------------------------------------------------------------------------------------------------------------
 
 BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 # Browsers read these labels as larger character sets, or know them by names that Python doesn't.
@@ -1994,9 +1975,8 @@ def checked(page: Page) -> Page:
     if not re.search(r"\w", text):
         raise Failure("the page is blank, or a script fills it in")
     # An outside reader doesn't tell the status, and being wrong about its page only starts the next tier.
-    titles = (
-        [page.title[:200], text.partition("\n")[0]] if len(text) < (500 if page.reader == "local" else 3000) else []
-    )
+    is_short = len(text) < (500 if page.reader == "local" else 3000)
+    titles = [page.title[:200], text.partition("\n")[0]] if is_short else []
     for cause, (title, phrase) in NO_CONTENT.items():
         titled = any(re.fullmatch(rf"\W*(?:{title})\W*(?:[|·–-] .*)?", each, re.I) for each in titles)
         if (titled and ("shell" not in cause or len(text) < 40)) or (len(text) < 400 and re.search(phrase, text, re.I)):
@@ -2010,17 +1990,14 @@ def markdown_page(url: str, reader: str, markdown: str, title: str = "") -> Page
         title = title or (named[1] if named else "")
     if not MARKDOWN_PATH.search(url):  # a file is left as it is
         markdown = TAG_CHARACTERS.sub("", markdown[front.end() if front else 0 :].strip("\r\n"))
-    document = Document(markdown)
+    document = Document(re.sub(r"\r(?!\n)", "\n", markdown))
     return Page(url, reader, document, title or next((heading.title for heading in document.headings), ""))
 
 
 def html_page(url: str, reader: str, tree: Tree, *, full_page: bool = False) -> Page:
     document = Document(tree_to_markdown(tree, url, full_page=full_page))
-    titles = [
-        tree.meta.get("<title>", ""),
-        tree.meta.get("og:title", ""),
-        *(each.title for each in document.headings[:1]),
-    ]
+    heading = document.headings[0].title if document.headings else ""
+    titles = [tree.meta.get("<title>", ""), tree.meta.get("og:title", ""), heading]
     return Page(url, reader, document, next(filter(None, map(one_line, titles)), ""), *byline(tree))
 
 
@@ -2052,7 +2029,7 @@ def file_name(url: str) -> str:
 
 
 def text_page(url: str, reader: str, text: str, content_type: str) -> Page:
-    if re.search("[\0-\x06]", text[:2000]):
+    if len(re.findall("[\0-\x06]", text[:2000])) > max(1, len(text[:2000]) // 100):
         raise Failure(f"this is a binary file ({clip(content_type, 60) or 'of no stated type'}), not text")
     if not text.strip():
         raise Failure("the page is blank")
@@ -2189,6 +2166,7 @@ TEXT_PATH = re.compile(
     r"|mjs|nix|patch|py|pyi|rb|rs|rst|sh|sql|swift|tex|toml|ts|tsv|tsx|txt|xml|yaml|yml|zig)$",
     re.I,
 )
+REDIRECT_LOOP = f"more than {MAX_REDIRECTS} redirects, probably a loop"
 TRANSPORT_ERRORS = (
     httpcore.NetworkError,
     httpcore.TimeoutException,
@@ -2240,9 +2218,8 @@ def page_url(text: str) -> httpx.URL:
     if len(text) > MAX_URL_CHARS:
         raise Failure(f"the URL is longer than the limit of {MAX_URL_CHARS:,} characters")
     if not re.match(r"[a-z][a-z0-9+.-]*:(?!\d+(?:[/?#]|$))", text, re.I):
-        text = (
-            f"{'http' if re.match(r'[^/?#]*:(?!443)[0-9]+(?:[/?#]|$)', text) else 'https'}://{text.removeprefix('//')}"
-        )
+        has_port = re.match(r"[^/?#]*:(?!443)\d+(?:[/?#]|$)", text)
+        text = f"{'http' if has_port else 'https'}://{text.removeprefix('//')}"
     try:
         return http_url(text if "://" in text else "")
     except ValueError:
@@ -2350,9 +2327,7 @@ async def read_body(response: httpcore.Response, headers: httpx.Headers, max_byt
 def transport_failure(error: Exception, url: httpx.URL, proxy: httpx.URL | None) -> Failure:
     place = url.netloc.decode() + (f" through the proxy {proxy.netloc.decode()}" if proxy else "")
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return Unavailable(
-            f"the certificate of {place} is not trusted; for a private CA, set SSL_CERT_FILE to its file"
-        )
+        return Unavailable(f"the certificate of {place} is not trusted; for a private CA, set SSL_CERT_FILE")
     if "SSL" in str(error):
         return Unavailable(f"TLS with {place} failed; it may speak only http://")
     if isinstance(error, httpcore.ConnectError | httpcore.ConnectTimeout | httpcore.ProxyError):
@@ -2372,9 +2347,9 @@ class Web:
     @cached_property
     def tls(self) -> ssl.SSLContext:
         try:
-            return httpx.create_ssl_context(
-                ssl.create_default_context(cafile=self.config.ca_file) if self.config.ca_file else True, trust_env=False
-            )
+            if self.config.ca_file:
+                return ssl.create_default_context(cafile=self.config.ca_file)
+            return httpx.create_ssl_context(trust_env=False)
         except OSError:
             raise Failure("SSL_CERT_FILE or REQUESTS_CA_BUNDLE must name a file of PEM certificates") from None
 
@@ -2398,9 +2373,8 @@ class Web:
         return None if direct else proxy
 
     def request(self, url: httpx.URL, extra: Mapping[str, str], body: bytes | None) -> httpcore.Request:
-        headers = httpx.Headers(
-            {"User-Agent": self.config.user_agent, "Accept-Encoding": "gzip", "Accept-Language": "*"}
-        )
+        headers = httpx.Headers({"Accept": "*/*", "Accept-Encoding": "gzip", "Accept-Language": "*"})
+        headers["User-Agent"] = self.config.user_agent
         if url.userinfo:
             headers["Authorization"] = f"Basic {base64.b64encode(f'{url.username}:{url.password}'.encode()).decode()}"
         headers.update(extra)
@@ -2442,7 +2416,7 @@ class Web:
             if response.status not in (301, 302, 303, 307, 308) or "location" not in response.headers:
                 return response
             url = redirect_target(url, response.headers["location"])
-        raise Failure(f"more than {MAX_REDIRECTS} redirects, probably a loop")
+        raise Failure(REDIRECT_LOOP)
 
     async def aclose(self) -> None:
         for pool in self.pools.values():
@@ -2507,11 +2481,14 @@ DETAILS = {
     "source": ("metadata", "journal"), "author": ("author", "authors"), "length": ("length",), "image": ("img_src",),
     "size": ("resolution",), "doi": ("doi",), "pdf": ("pdf_url",),
 }  # fmt: skip
-# Where the HTML page keeps the fields of a JSON result.
-HTML_FIELDS = {
+# The HTML page in the shape of the JSON reply. A string is the XPath of a text, and a pair is a list: the XPath of its
+# items, and their shape.
+HTML_RESULT = {
     "url": ".//h3/a/@href | .//p[@class='result-url']/a/@href",
     "title": ".//h3 | .//span[@class='title']",
     "content": ".//p[@class='content' or @class='result-content']",
+    "engines": (".//div[@class='engines']/span | .//p[@class='result-engines']/text()", "."),
+    "template": "@class",
     "publishedDate": ".//time | .//div[span='Published date:']/span[2]",
     "metadata": "div[@class='highlight'] | .//div[span='Journal:']/span[2]",
     "author": ".//div[@class='result_author'] | .//div[span='Author:']/span[2]",
@@ -2520,6 +2497,16 @@ HTML_FIELDS = {
     "resolution": ".//span[@class='image_resolution']",
     "doi": ".//div[span='DOI:']/span[2]",
     "pdf_url": ".//p[@class='altlink']/a[.='PDF']/@href",
+}
+HTML_FACT = {"label": "substring-before(dt, ' :')", "value": "dd"}
+HTML_INFOBOX = {"infobox": "h2", "content": "p", "id": ".//li/bdi/a/@href", "attributes": (".//dl", HTML_FACT)}
+HTML_REPLY = {
+    "results": ("//*[@id='urls']//article[contains(@class, 'result')]", HTML_RESULT),
+    "answers": ("//*[@id='answers']//*[@class='answer']", {"answer": ("*[not(self::a)]", "."), "url": "a/@href"}),
+    "infoboxes": ("//aside[@class='infobox']", HTML_INFOBOX),
+    "corrections": ("//*[@id='corrections']//input[@name='q']", "@value"),
+    "suggestions": ("//*[@id='suggestions']//input[@name='q']", "@value"),
+    "unresponsive_engines": ("//tr[td[@class='response-error']]", ("td", ".")),
 }
 
 
@@ -2620,11 +2607,8 @@ def answer_text(answer: Json) -> str:
 
 
 def infobox_text(box: Json) -> str:
-    facts = [
-        f"{plain(each.get('label'))}: {plain(each['value'])}"
-        for each in as_list(box.get("attributes"))
-        if each.get("value")
-    ]
+    attributes = [each for each in as_list(box.get("attributes")) if each.get("value")]
+    facts = [f"{plain(each.get('label'))}: {plain(each['value'])}" for each in attributes]
     url = result_url(box.get("id") or next((each.get("url") for each in as_list(box.get("urls"))), ""))
     parts = [f"{plain(box.get('infobox'))}:", clip(plain(box.get("content")), 350), clip("; ".join(facts), 200), url]
     return " ".join(filter(None, parts))
@@ -2649,47 +2633,28 @@ def parse_results(reply: Json) -> Results:
     }
     failed = ", ".join(f"{plain(each[0])} ({plain(each[1:2])})" for each in as_list(reply.get("unresponsive_engines")))
     ranked = sorted(hits, key=lambda hit: -(hit.score or 0))
-    return Results(
-        ranked, {name: kept for name, texts in extras.items() if (kept := list(filter(None, texts)))}, clip(failed, 400)
-    )
+    extras = {name: kept for name, texts in extras.items() if (kept := list(filter(None, texts)))}
+    return Results(ranked, extras, clip(failed, 400))
+
+
+def lxml_tree(html: str) -> Any:
+    """For XPath on pages whose layout we know."""
+    return etree.fromstring(f"{html}<p>".encode(), etree.HTMLParser(encoding="utf-8"))
+
+
+def scrape(node: Any, shape: Json) -> Json:
+    if isinstance(shape, dict):
+        return {name: scrape(node, inner) for name, inner in shape.items()}
+    if isinstance(shape, tuple):
+        return [scrape(item, shape[1]) for item in node.xpath(shape[0])]
+    text = node if isinstance(node, str) else node.xpath(f"string({shape})")
+    return re.sub("^(?:Author|Length): ", "", one_line(text))
 
 
 def scrape_results(html: str) -> Json:
     """A result page as the JSON that the instance would have given, or None if it is no result page."""
-    root = etree.fromstring(html.encode() or b" ", etree.HTMLParser(encoding="utf-8"))
-    if root is None or not root.xpath("//*[@id='urls']"):
-        return None
-
-    def texts(node: Any, path: str) -> list[str]:
-        return [one_line(each if isinstance(each, str) else "".join(each.itertext())) for each in node.xpath(path)]
-
-    def first(node: Any, path: str) -> str:
-        return re.sub("^(?:Author|Length): ", "", next(iter(texts(node, path)), ""))
-
-    engines = ".//div[@class='engines']/span | .//p[@class='result-engines']/text()"
-    return {
-        "results": [
-            {name: first(each, path) for name, path in HTML_FIELDS.items()}
-            | {"engines": texts(each, engines), "template": each.get("class")}
-            for each in root.xpath("//*[@id='urls']//article[contains(@class, 'result')]")
-        ],
-        "answers": [
-            {"answer": texts(each, "*[not(self::a)]"), "url": first(each, "a/@href")}
-            for each in root.xpath("//*[@id='answers']//*[@class='answer']")
-        ],
-        "infoboxes": [
-            {"infobox": first(each, "h2"), "content": first(each, "p"), "id": first(each, ".//li/bdi/a/@href")}
-            | {
-                "attributes": [
-                    {"label": first(dl, "dt").rstrip(" :"), "value": first(dl, "dd")} for dl in each.iter("dl")
-                ]
-            }
-            for each in root.xpath("//aside[@class='infobox']")
-        ],
-        "corrections": texts(root, "//*[@id='corrections']//input[@name='q']/@value"),
-        "suggestions": texts(root, "//*[@id='suggestions']//input[@name='q']/@value"),
-        "unresponsive_engines": [texts(row, "td") for row in root.xpath("//tr[td[@class='response-error']]")],
-    }
+    root = lxml_tree(html)
+    return scrape(root, HTML_REPLY) if root.xpath("//*[@id='urls']") else None
 
 
 def split_url(url: str) -> tuple[str, str, str]:
@@ -2759,9 +2724,7 @@ def skipped_engines(query: Query, about: Json) -> list[str]:
         ("page", query.page > 1, "paging"),
     ):
         if used and (lacking := [engine["name"] for engine in chosen if not engine.get(feature)]):
-            which = (
-                "None of the chosen engines supports" if len(lacking) == len(chosen) else "Some engines don't support"
-            )
+            which = "None of the engines supports" if len(lacking) == len(chosen) else "Some engines don't support"
             notes.append(f"{which} {name}, so SearXNG skipped {clip(', '.join(lacking), 150)}; try without it.")
     return notes
 
@@ -2847,11 +2810,8 @@ class Searxng:
         self.timeout_seconds = min(config.search_timeout_seconds, (MAX_CALL_SECONDS - 11) / len(self.instances))
 
     async def search(self, query: Query) -> Results:
-        return await self.cache.get(
-            query,
-            partial(self.fail_over, query, self.instances),
-            lambda results: results.bytes if results.hits or not results.failed else 0,
-        )
+        work = partial(self.fail_over, query, self.instances)
+        return await self.cache.get(query, work, lambda found: found.bytes if found.hits or not found.failed else 0)
 
     async def fail_over(self, query: Query, instances: list[Instance]) -> Results:
         failures = []
@@ -2878,6 +2838,10 @@ WIKIPEDIA_CLUTTER = word_set("""
     references reflist side-box sidebar sistersitebox vertical-navbox""")
 
 
+def joining(separator: str, *parts: str) -> str:
+    return separator.join(filter(None, parts))
+
+
 def nested(markdown: str) -> str:
     """A post, made unable to pose as another post or to swallow the next: headings lowered, fences closed."""
     document = Document(TAG_CHARACTERS.sub("", markdown).replace("\r\n", "\n").strip("\n"))
@@ -2888,10 +2852,6 @@ def nested(markdown: str) -> str:
             line = re.compile(r"[ \d.]*#{1,6}[ \t].*|.*\n.*").match(document.text, heading.start)
             position = line.end() if line else heading.start
     return "".join(pieces) + document.excerpt(position, len(document.text))
-
-
-def fragment_markdown(html: str, url: str) -> str:
-    return tree_to_markdown(parse_html(html), url, full_page=True)
 
 
 def github_login(item: Json) -> str:
@@ -2909,34 +2869,26 @@ def github_comment(comment: Json) -> str:
     about = f"## {'Review' if state else 'Comment'} by {github_login(comment)}, {short_date(github_date(comment))}"
     if path := comment.get("path"):
         about += f", on {literal(path)}" + (f" line {comment['line']}" if comment.get("line") else "")
-    code = (
-        fenced("\n".join(hunk.splitlines()[-4:]), "diff")
-        if (hunk := comment.get("diff_hunk")) and not comment.get("in_reply_to_id")
-        else ""
-    )
-    return "\n\n".join(filter(None, [about + f" ({state})" * bool(state), code, nested(comment.get("body") or "")]))
+    hunk = "" if comment.get("in_reply_to_id") else comment.get("diff_hunk")
+    code = fenced("\n".join(hunk.splitlines()[-4:]), "diff") if hunk else ""
+    return joining("\n\n", about + f" ({state})" * bool(state), code, nested(comment.get("body") or ""))
 
 
 def format_issue(issue: Json, comments: list[Json], cut: bool) -> Page:
     pull = issue.get("pull_request")
     state = "merged" if pull and pull.get("merged_at") else plain([issue["state"], issue.get("state_reason")])
     labels = plain([label.get("name") if isinstance(label, dict) else label for label in issue.get("labels") or []])
-    facts = [
-        f"{'Pull request' if pull is not None else 'Issue'}, {state}",
-        f"by {github_login(issue)}",
-        labels and f"labels: {literal(labels)}",
-    ]
-    parts = [
+    kind = "Issue" if pull is None else "Pull request"
+    author, date = github_login(issue), short_date(github_date(issue))
+    text = joining(
+        "\n\n",
         f"# {literal(issue['title'])}",
-        "; ".join(filter(None, facts)),
+        joining("; ", f"{kind}, {state}", f"by {author}", labels and f"labels: {literal(labels)}"),
         f"[This thread is cut: only the first {MAX_API_PAGES * 100} comments of each kind are here.]" * cut,
         nested(issue.get("body") or ""),
         *map(github_comment, sorted(comments, key=github_date)),
-    ]
-    document = Document("\n\n".join(filter(None, parts)))
-    return Page(
-        issue["html_url"], "github", document, issue["title"], github_login(issue), short_date(github_date(issue))
     )
+    return Page(issue["html_url"], "github", Document(text), issue["title"], author, date)
 
 
 def post_author(post: Json) -> tuple[str, str]:
@@ -2944,29 +2896,30 @@ def post_author(post: Json) -> tuple[str, str]:
     return name, datetime.fromtimestamp(post.get("creation_date", 0), UTC).date().isoformat()
 
 
+def post_body(post: Json, url: str) -> str:
+    return nested(tree_to_markdown(parse_html(post["body"]), url, full_page=True))
+
+
+def format_answer(answer: Json, site: str, linked: str) -> str:
+    name, date = post_author(answer)
+    kind = "Accepted answer" if answer.get("is_accepted") else "Answer"
+    marks = f"score {answer['score']}" + ", the linked answer" * (str(answer["answer_id"]) == linked)
+    url = f"https://{site}/a/{answer['answer_id']}"
+    return joining("\n\n", f"## {kind} by {literal(name)} ({marks})", f"{date}, {url}", post_body(answer, url))
+
+
 def format_question(question: Json, answers: list[Json], cut: bool, site: str, linked: str) -> Page:
-    title, url = unescape(question["title"]), question["link"]
-    facts = [
-        f"Score {question['score']}",
-        f"tags: {literal(plain(question.get('tags')))}",
-        plain(question.get("content_license")),
-    ]
-    parts = [f"# {literal(title)}", "; ".join(filter(None, facts)), nested(fragment_markdown(question["body"], url))]
-    for answer in sorted(answers, key=lambda answer: (not answer.get("is_accepted"), -answer["score"])):
-        name, date = post_author(answer)
-        marks = [f"score {answer['score']}", "the linked answer" * (str(answer["answer_id"]) == linked)]
-        parts.append(
-            f"## {'Accepted answer' if answer.get('is_accepted') else 'Answer'} by {literal(name)} ({plain(marks)})"
-        )
-        parts += [f"{date}, https://{site}/a/{answer['answer_id']}", nested(fragment_markdown(answer["body"], url))]
-    parts.append(
-        f"[Cut: only the {len(answers)} answers with the most votes are here.]"
-        if cut
-        else ""
-        if answers
-        else "No answers yet."
+    title, url, tags = unescape(question["title"]), question["link"], literal(plain(question.get("tags")))
+    answers = sorted(answers, key=lambda answer: (not answer.get("is_accepted"), -answer["score"]))
+    text = joining(
+        "\n\n",
+        f"# {literal(title)}",
+        joining("; ", f"Score {question['score']}", f"tags: {tags}", plain(question.get("content_license"))),
+        post_body(question, url),
+        *([format_answer(answer, site, linked) for answer in answers] or ["No answers yet."]),
+        f"[Cut: only the {len(answers)} answers with the most votes are here.]" * cut,
     )
-    return Page(url, "stackexchange", Document("\n\n".join(filter(None, parts))), title, *post_author(question))
+    return Page(url, "stackexchange", Document(text), title, *post_author(question))
 
 
 def format_article(response: Response, site: str) -> Page:
@@ -2978,7 +2931,7 @@ def format_article(response: Response, site: str) -> Page:
 
 
 def format_abstract(response: Response, paper: str) -> Page:
-    root = etree.fromstring(response.text().encode(), etree.HTMLParser(encoding="utf-8"))
+    root = lxml_tree(response.text())
     title, authors, date, abstract, doi = (
         [one_line(text) for text in root.xpath(f"//meta[@name='citation_{name}']/@content")]
         for name in ("title", "author", "date", "abstract", "doi")
@@ -2987,16 +2940,11 @@ def format_abstract(response: Response, paper: str) -> Page:
         raise Failure("the page has no abstract")
     links = [f"Full text: https://arxiv.org/pdf/{paper}", *(f"DOI: {literal(each)}" for each in doi)]
     links += [f"HTML: https://arxiv.org/html/{paper}" for _ in root.xpath("//a[@id='latexml-download-link']")[:1]]
-    parts = [
-        f"# {literal(title[0])}",
-        f"Authors: {literal('; '.join(authors))}",
-        "## Abstract",
-        escape_block(abstract[0]),
-    ]
-    document = Document("\n\n".join([*parts, "\n".join(f"- {link}" for link in links)]))
-    return Page(
-        f"https://arxiv.org/abs/{paper}", "arxiv", document, title[0], "; ".join(authors), short_date(plain(date))
+    names, listed = "; ".join(authors), "\n".join(f"- {link}" for link in links)
+    text = (
+        f"# {literal(title[0])}\n\nAuthors: {literal(names)}\n\n## Abstract\n\n{escape_block(abstract[0])}\n\n{listed}"
     )
+    return Page(f"https://arxiv.org/abs/{paper}", "arxiv", Document(text), title[0], names, short_date(plain(date)))
 
 
 def format_paper(response: Response, paper: str) -> Page:
@@ -3016,8 +2964,8 @@ class Sites:
     def __init__(self, config: Config, web: Web, workers: Workers, rests: Rests) -> None:
         self.config, self.web, self.workers, self.rests = config, web, workers, rests
 
-    async def get(self, url: str, headers: Mapping[str, str]) -> Response:
-        response = await self.web.get(url, headers)
+    async def get(self, url: str, headers: Mapping[str, str] | None = None) -> Response:
+        response = await self.web.get(url, headers or {})
         if response.status in (401, 403, 429) or response.status >= 500:
             spent = response.headers.get("x-ratelimit-remaining") == "0"
             reset = float(response.headers.get("x-ratelimit-reset", 0)) - time.time() if spent else 60
@@ -3055,20 +3003,20 @@ class Sites:
 
     async def github_readme(self, repository: str) -> Page:
         response = await self.github(f"{repository}/readme", "raw")
+        if not response.body.strip():
+            raise Failure("the README is empty")
         url = f"https://github.com/{repository}"
-        return await self.format(
-            lambda readme: checked(markdown_page(url, "github", readme.text(), repository)), response
-        )
+        return await self.workers.run("small", markdown_page, url, "github", response.text(), repository)
 
     async def github_file(self, repository: str, path: str) -> Page:
-        response = await self.get(f"{self.config.github_raw_url}/{repository}/{path}", {})
+        response = await self.get(f"{self.config.github_raw_url}/{repository}/{path}")
         url = f"https://github.com/{repository}/blob/{path}"
         if is_pdf(response):
             return await self.workers.run("pdf", pdf_page, url, "github", response.body)
         return await self.format(lambda file: text_page(url, "github", file.text(), file.content_type), response)
 
     async def stack_exchange(self, path: str, site: str, options: str = "") -> Json:
-        response = await self.get(f"{self.config.stack_exchange_url}/{path}?site={site}&filter=withbody{options}", {})
+        response = await self.get(f"{self.config.stack_exchange_url}/{path}?site={site}&filter=withbody{options}")
         reply = response.json()
         if reply.get("error_id", 400) != 400:  # 400 is a bad id or site; throttling is 502, under HTTP 400 too
             wait = re.search(r"available in (\d+) seconds", reply.get("error_message", ""))
@@ -3081,9 +3029,8 @@ class Sites:
 
     async def question(self, site: str, answer_id: str | None, question_id: str | None = None) -> Page:
         site = site.removeprefix("www.")
-        question_id = (
-            question_id or (await self.stack_exchange(f"answers/{answer_id}", site))["items"][0]["question_id"]
-        )
+        if not question_id:
+            question_id = (await self.stack_exchange(f"answers/{answer_id}", site))["items"][0]["question_id"]
         question = (await self.stack_exchange(f"questions/{question_id}", site))["items"][0]
         answers, more = [], bool(question.get("answer_count", 1))
         for page in range(1, MAX_API_PAGES + 1 if more else 1):
@@ -3096,25 +3043,19 @@ class Sites:
 
     async def wikipedia(self, language: str, title: str) -> Page:
         base = self.config.wikipedia_url.format(language=language)
-        response = await self.get(
-            f"{base}/w/rest.php/v1/page/{quote(unquote(title), safe='')}/html", {"Accept": "text/html"}
-        )
+        response = await self.get(f"{base}/w/rest.php/v1/page/{quote(unquote(title), safe='')}/html")
         return await self.format(format_article, response, f"{language}.wikipedia.org")
 
     async def arxiv(self, kind: str, paper: str) -> Page:
         paper = re.sub(r"\.[A-Za-z-]+/", "/", paper)  # an old id's subject class is no part of it
         if kind == "abs":
-            return await self.format(
-                format_abstract, await self.get(f"{self.config.arxiv_url}/abs/{paper}", {"Accept": "text/html"}), paper
-            )
+            return await self.format(format_abstract, await self.get(f"{self.config.arxiv_url}/abs/{paper}"), paper)
         try:
-            return await self.format(
-                format_paper, await self.get(f"{self.config.arxiv_url}/html/{paper}", {"Accept": "text/html"}), paper
-            )
+            return await self.format(format_paper, await self.get(f"{self.config.arxiv_url}/html/{paper}"), paper)
         except Unavailable:
             raise
         except Failure:  # not every paper has an HTML version
-            response = await self.get(f"{self.config.arxiv_url}/pdf/{paper}", {"Accept": "application/pdf"})
+            response = await self.get(f"{self.config.arxiv_url}/pdf/{paper}")
             return await self.workers.run("pdf", pdf_page, f"https://arxiv.org/pdf/{paper}", "arxiv", response.body)
 
 
@@ -3154,6 +3095,14 @@ TOKEN_LIKE = re.compile(
     r"|/(?:\w+[-_])?(?:activate|confirm|invite|magic|reset|s|secret|share|token|unsubscribe|verify)(?:[-_]\w+)?/[^/]",
     re.I,
 )
+REFRESH = re.compile(r"""\s*([0-5]?)(?:\.\d*)?\s*[;,]\s*(?:url\s*=\s*)?["']?(.+?)["']?\s*""", re.I)
+# The statuses that are about the reader and not the page, and the rest that follows without a Retry-After.
+READER_OUTAGES = {
+    401: ("it wants a valid API key", 600),
+    402: ("out of credit", 600),
+    429: ("out of quota", 600),
+    503: ("it is down", 60),
+}
 SLOW_PAGES_BEFORE_REST = 3
 
 
@@ -3168,22 +3117,15 @@ def looks_public(url: httpx.URL) -> bool:
     """Whether a URL's text is fit for a third party. When in doubt it isn't: the local reader can read it."""
     if url.port or url.userinfo or PRIVATE_NAME.search(url.host) or TOKEN_LIKE.search(url.host + url.path):
         return False
-    if any(map(looks_random, [*url.host.split("."), *url.path.split("/")])):
-        return False
     pairs = [pair.partition("=") for pair in url.query.decode().split("&") if pair]
-    return all(
-        key in HARMLESS_KEYS and re.fullmatch(r"[\w.-]{0,16}", value) and not looks_random(value)
-        for key, _, value in pairs
-    )
+    parts = [*url.host.split("."), *url.path.split("/"), *(value for _, _, value in pairs)]
+    harmless = all(key in HARMLESS_KEYS and re.fullmatch(r"[\w.-]{0,16}", value) for key, _, value in pairs)
+    return harmless and not any(map(looks_random, parts))
 
 
 def refresh_target(tree: Tree, url: httpx.URL) -> httpx.URL | None:
     """Where a <meta refresh> sends the reader at once. A later one is a reload or a time-out."""
-    match = re.fullmatch(
-        r"""\s*([0-5]?)(?:\.\d*)?\s*[;,]\s*(?:url\s*=\s*)?["']?(.+?)["']?\s*""",
-        tree.meta.get("refresh", "")[:MAX_URL_CHARS],
-        re.I,
-    )
+    match = REFRESH.fullmatch(tree.meta.get("refresh", "")[:MAX_URL_CHARS])
     if not match or (match[1] not in ("", "0", "1") and tree.root.prose > LITTLE_TEXT * 3):
         return None
     with suppress(Failure):  # it may open an app
@@ -3228,12 +3170,7 @@ class Reader:
     async def read(self, url: httpx.URL, *, full_page: bool = False) -> Page:
         url = url.copy_with(fragment=None)
         work = partial(self.fetch, url, full_page)
-        # Views add a folded copy of the text.
-        return await self.cache.get(
-            (url, full_page),
-            work,
-            lambda page: 2 * sys.getsizeof(page.document.text) + 300 * len(page.document.headings) + 2000,
-        )
+        return await self.cache.get((url, full_page), work, lambda page: page.document.bytes())
 
     async def fetch(self, url: httpx.URL, full_page: bool) -> Page:
         reasons: dict[str, str] = {}
@@ -3300,12 +3237,9 @@ class Reader:
         """Both services mangle a URL that is passed in the path, so it goes in the body."""
         headers = {"Accept": "application/json", "Content-Type": "application/json", **headers}
         response = await self.web.send(httpx.URL(service), headers, json.dumps(payload).encode())
-        if response.status in (401, 402, 429, 503):
-            causes = {401: "it wants a valid API key", 503: "it is down"}
-            raise response.unavailable(
-                f"{causes.get(response.status, 'out of quota')} ({response.status_line})",
-                60 if response.status == 503 else 600,
-            )
+        if response.status in READER_OUTAGES:
+            cause, rest_seconds = READER_OUTAGES[response.status]
+            raise response.unavailable(f"{cause} ({response.status_line})", rest_seconds)
         reply = await self.workers.convert(len(response.body), response.json)
         if not isinstance(reply, dict) or response.status != 200 or reply.get("success") is False:
             cause = plain(reply.get("error") or reply.get("message")) if isinstance(reply, dict) else "not JSON"
@@ -3340,7 +3274,7 @@ class Reader:
             if isinstance(outcome, Page):
                 return outcome
             url = outcome
-        raise Failure(f"more than {MAX_REDIRECTS} redirects, probably a loop")
+        raise Failure(REDIRECT_LOOP)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -3349,6 +3283,7 @@ class Reader:
 
 MAX_READ_TOP = 5
 READ_TOP_SECONDS = 9
+LOCALE = re.compile(r"([a-z]{2,3}|auto)(?:[-_]([a-z]{4}))?(?:[-_](?:([a-z]{2})|\d{3}))?(?:\.utf-?8)?")
 HIT_CHARS = 400  # of a plain result, which its snippet is cut to fit
 
 Arguments = dict[str, Any]
@@ -3364,9 +3299,7 @@ class Reply:
 
 def language_code(value: Json) -> str:
     """SearXNG takes a language and a country, and no script or numbered region."""
-    match = re.fullmatch(
-        r"([a-z]{2,3}|auto)(?:[-_]([a-z]{4}))?(?:[-_](?:([a-z]{2})|\d{3}))?(?:\.utf-?8)?", text_of(value).lower()
-    )
+    match = LOCALE.fullmatch(text_of(value).lower())
     if not match:
         raise ValueError("a language code, like en or pt-BR")
     country = match[3] or {"hans": "cn", "hant": "tw"}.get(match[2], "")
@@ -3399,10 +3332,9 @@ class Parameter:
     choices: tuple[str, ...] = ()
 
     def schema(self) -> Json:
-        schema = {"type": self.type, "description": self.about, "enum": list(self.choices)}
-        return {key: value for key, value in schema.items() if value} | (
-            {"items": {"type": "string"}} if self.type == "array" else {}
-        )
+        items = {"type": "string"} if self.type == "array" else None
+        schema = {"type": self.type, "description": self.about, "enum": list(self.choices), "items": items}
+        return {key: value for key, value in schema.items() if value}
 
 
 def one_of(about: str, *names: str, **spellings: str) -> Parameter:
@@ -3534,9 +3466,13 @@ def show_outcome(url: str, outcome: Page | Failure, args: Arguments, budget: int
     return clip(f"Could not read {clip(one_line(shown(url)), budget // 2)}{reason}", budget)
 
 
+def arguments_for(kind: type[Query | View], args: Arguments) -> Arguments:
+    return {each.name: args[each.name] for each in fields(kind) if each.name in args}
+
+
 def view_of(url: str, args: Arguments) -> View:
     fragment = unquote(url.partition("#")[2].partition(":~:")[0]).strip(">\"'`")
-    return View(fragment=fragment, **{each.name: args[each.name] for each in fields(View) if each.name in args})
+    return View(fragment=fragment, **arguments_for(View, args))
 
 
 def with_notes(text: str, notes: list[str]) -> str:
@@ -3570,9 +3506,7 @@ class App:
         return await self.reader.read(page_url(url), full_page=full_page)
 
     async def search(self, args: Arguments, progress: Progress) -> Reply:
-        results = await self.searxng.search(
-            Query(**{each.name: args[each.name] for each in fields(Query) if each.name in args})
-        )
+        results = await self.searxng.search(Query(**arguments_for(Query, args)))
         if not (count := min(args.get("read_top", 0), args.get("max_results", 8))):
             return show_results(results, {}, args)
         outcomes = await self.read_top(results.hits, count, progress)
@@ -3687,9 +3621,8 @@ def parse_arguments(tool: Tool, given: Mapping[str, Json], max_chars: int) -> Ar
             unknown.append(clip(plain(key), 30))
             continue
         try:
-            args[name] = (
-                MAX_READ_TOP * boolean(value) if "content" in key.lower() else tool.parameters[name].parse(value)
-            )
+            is_switch = "content" in key.lower()  # include_content reads as many hits as are allowed
+            args[name] = MAX_READ_TOP * boolean(value) if is_switch else tool.parameters[name].parse(value)
         except ValueError as error:
             raise BadArgument(f"{clip(plain(key), 30)} takes {error}.") from None
     notes = [f"Ignored unknown arguments: {clip(', '.join(unknown), 60)}."] if unknown else []
@@ -3747,9 +3680,8 @@ async def answer(app: App, name: str, given: Mapping[str, Json], context: Any) -
     finally:
         readers = ",".join(sorted(set(outcome.readers))) if isinstance(outcome, Reply) else ""
         result = "ok" if isinstance(outcome, Reply) else "cancelled" if str(outcome) == "cancelled" else "error"
-        log.info(
-            "tool=%s reader=%s ms=%.0f outcome=%s", name, readers or "-", 1000 * (time.monotonic() - began), result
-        )
+        elapsed_ms = 1000 * (time.monotonic() - began)
+        log.info("tool=%s reader=%s ms=%.0f outcome=%s", name, readers or "-", elapsed_ms, result)
 
 
 def create_server(config: Config) -> Server[App]:
@@ -3832,9 +3764,8 @@ def create_http_app(server: Server[App], http: HttpConfig) -> ASGIApp:
         if scope["type"] == "http" and scope["path"] == "/health":
             target = JSONResponse({"status": "ok"})
         elif scope["type"] == "http" and (refused := refusal(http, Headers(scope=scope))):
-            target = JSONResponse(
-                {"error": refused[1]}, refused[0], {"WWW-Authenticate": "Bearer"} if refused[0] == 401 else None
-            )
+            status, advice = refused
+            target = JSONResponse({"error": advice}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
         elif scope["type"] == "http" and not http.sessions and scope["method"] != "POST":
             target = JSONResponse({"error": "Without sessions, /mcp takes POST."}, 405, {"Allow": "POST"})
         await target({**scope, "stateless": not http.sessions}, receive, send)
@@ -3877,9 +3808,7 @@ async def check_instance(app: App, instance: Instance) -> str:
     results = await app.searxng.fail_over(Query("wikipedia"), [instance])
     lines = [f"SearXNG at {instance.name}: {len(results.hits)} results"]
     if instance.json_off_until > app.config.clock():
-        lines.append(
-            f"JSON is off, so results come from the HTML page. To turn it on, in settings.yml:\n{TURN_JSON_ON}"
-        )
+        lines.append(f"JSON is off, so the HTML page is read. To turn it on, in settings.yml:\n{TURN_JSON_ON}")
     if results.failed:
         lines.append(f"Engines that failed: {results.failed}")
     if about := await instance.about():
@@ -3900,9 +3829,7 @@ async def check_reader(app: App, name: str, url: str | None) -> str:
         with deadline(app.config.read_timeout_seconds):
             page = await app.reader.tiers[name](target, False)
     except Failure as failure:
-        raise Failure(
-            f"Reader {name}: {failure}. Check the network or proxy, or leave it out of SEARXNG_MCP_READERS."
-        ) from None
+        raise Failure(f"Reader {name}: {failure}. Mend that, or take it out of SEARXNG_MCP_READERS.") from None
     return f"Reader {name}: {len(page.document.text):,} characters from {page.url}{pdf * (name == 'local')}"
 
 
@@ -3937,9 +3864,8 @@ def settings_help() -> str:
     for row in (*fields(Config), *fields(HttpConfig)):
         if row.metadata and callable(row.default_factory):
             default = ",".join(map(str, value)) if isinstance(value := row.default_factory(), tuple) else value
-            lines.append(
-                f"  {next(iter(row.metadata['names'])):<34}{row.metadata['about']}{f' ({default})' * bool(default)}"
-            )
+            name, about = next(iter(row.metadata["names"])), row.metadata["about"]
+            lines.append(f"  {name:<34}{about} ({default})" if default else f"  {name:<34}{about}")
     return "\n".join(lines)
 
 
@@ -3971,15 +3897,11 @@ def argument_parser() -> argparse.ArgumentParser:
 
 def run(given: Arguments, environ: Mapping[str, str]) -> int:
     command, http, host, port = (given.pop(name) for name in ("command", "http", "host", "port"))
-    flags = {"SEARXNG_MCP_HOST": host, "SEARXNG_MCP_PORT": port}
+    flags = {name: flag for name, flag in (("SEARXNG_MCP_HOST", host), ("SEARXNG_MCP_PORT", port)) if flag}
     try:
         config = read_settings(Config, environ)
         http = not command and (http or host or port or config.transport == "http")
-        settings = (
-            read_settings(HttpConfig, {**environ, **{name: flag for name, flag in flags.items() if flag}})
-            if http
-            else None
-        )
+        settings = read_settings(HttpConfig, {**environ, **flags}) if http else None
     except ValueError as error:
         raise BadArgument(str(error)) from None
     if command:

@@ -787,6 +787,11 @@ async def test_views_share_one_download_and_a_fragment_says_that_it_chose(world,
     assert [request.target for request in world.site.requests] == ["/a.md"]
 
 
+# ---------------------------------------------------------------------------------------------------------------------
+# Downloads
+# ---------------------------------------------------------------------------------------------------------------------
+
+
 @cases(
     ("body", "type", "expected"),
     [
@@ -800,6 +805,8 @@ async def test_views_share_one_download_and_a_fragment_says_that_it_chose(world,
         (b"<!DOCTYPE html><p>a", None, "a"),
         (b'{"id": 9007199254740993,\r\n "a": 1.10}\n', "application/json", '{"id": 9007199254740993,\r\n "a": 1.10}\n'),
         (b"  # comment\n<b>x</b>", "text/x-python", "  # comment\n<b>x</b>"),
+        (b"a\0b", "text/plain", "a\0b"),
+        (b"# A\r\rb", "text/markdown", "# A\n\nb"),
         (b"---\ntitle: T\n---\n\n# Offered", "text/markdown", "# Offered"),
     ],
 )
