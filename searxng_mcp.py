@@ -3919,7 +3919,7 @@ def run(given: Arguments, environ: Mapping[str, str]) -> int:
 def main() -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
-    gc.set_threshold(10_000)  # most pages are converted between two collections
+    gc.set_threshold(10_000, 3, 3)  # most pages are converted between two collections, and full ones stay frequent
     if not importlib.util.find_spec("sniffio"):  # httpcore would search the disk for it four times a request
         sys.modules["sniffio"] = None  # type: ignore[assignment]
     sys.setswitchinterval(0.001)  # the event loop gets its turn soon while a thread converts a page
