@@ -1448,6 +1448,7 @@ PUNCTUATION = re.compile(r"[\s!-/:-@\[-`{-~\xa1-\xbf\u060c\u061b\u061f\u0964\u20
 ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05c7\u0640\u064b-\u065f]")
 IDEOGRAPHS, UNSPACED, ABJADS = "\u3040-\u9fff", "\u0e00-\u109f\u1780-\u17ff", "\u0590-\u08ff"
 PASSAGE_CHARS = 1_000
+MAX_QUERY_GRAMS = 400  # each is a pass over the page
 SIGNATURE_LEVEL = 7
 
 Span = tuple[int, int]
@@ -1501,7 +1502,7 @@ def query_words(query: str) -> Iterator[list[str]]:
     pattern = f"([{IDEOGRAPHS}]+)|([{UNSPACED}]+)|([{ABJADS}]+)|([^ {IDEOGRAPHS}{UNSPACED}]+)"
     for ideographs, unspaced, abjad, word in re.findall(pattern, folded(query)):
         if ideographs:  # where words have no spaces between them, any run of characters may be one
-            yield from ([pair, *pair] for pair in grams(ideographs, 2))
+            yield from ([pair, pair, *pair] for pair in grams(ideographs, 2))
         elif unspaced:
             yield from (grams(run, 3) for run in grams(unspaced, 4))
         else:
@@ -1524,17 +1525,18 @@ def bm25(words: list[list[str]], texts: list[str]) -> tuple[list[float], dict[st
 
 def rank(query: str, texts: list[str]) -> list[int]:
     """The indexes of the folded texts that match the query: first those that bring a new part of it, then the best."""
-    words = [word[:30] for word in islice(query_words(query), 50)]
+    words = list(query_words(query))
+    words = [word[:30] for word in words[: bisect_right(list(accumulate(map(len, words))), MAX_QUERY_GRAMS) + 1]]
     scores, weights = bm25(words, texts)
     best = nlargest(60, range(len(texts)), key=scores.__getitem__)
     leading, others, missing, total = best[:0], best[:0], set(weights), sum(weights.values())
     for place, index in enumerate(best):
         # Any text shares a few n-grams with any query, so a word counts only if most of it is there.
-        held = {gram for word in words if sum(g in texts[index] for g in word) > len(word) * 0.67 for gram in word}
+        held = {gram for word in words if sum(g in texts[index] for g in word) > len(word) * 0.6 for gram in word}
         if sum(weights[gram] for gram in held & missing) > (total * 0.2 if leading else min(total * 0.12, 4)):
             leading.append(index)
             missing -= held
-        elif held and scores[index] > scores[best[0]] * min(0.3 + place / 30, 0.75):  # the bar rises with the place
+        elif (held or place < 3) and scores[index] > scores[best[0]] * min(0.3 + place / 30, 0.75):  # a rising bar
             others.append(index)
     return sorted(leading + others, key=lambda index: index not in (best[0], *leading)) if leading else []
 
