@@ -98,6 +98,8 @@ MAX_CALL_SECONDS = 50  # clients give up at 60
 READER_NAMES = ("markdown.new", "jina", "local")
 TOOL_NAMES = ("search", "read_url", "read_urls", "web_search", "search_news", "search_and_read", "get_content", "fetch")
 
+ENCODED_PASSWORD = "with any comma, slash, ? or # in its password percent-encoded"
+
 # A parser takes a value as a person or a model gave it. Its ValueError completes the sentence "NAME takes ...".
 Parser = Callable[[Json], Any]
 
@@ -163,9 +165,12 @@ def http_url(value: str, schemes: tuple[str, ...] = ("http", "https")) -> httpx.
 
 def base_url(value: Json) -> httpx.URL:
     """A service's address, ending in a slash, and without the /search that people copy along with it."""
-    url = http_url(text_of(value))
+    try:
+        url = http_url(text_of(value))
+    except ValueError as error:
+        raise ValueError(f"{error}, {ENCODED_PASSWORD}") from None
     if "@" in f"{url.path}{url.query!r}{url.fragment}":
-        raise ValueError("a URL with any / ? or # in its password percent-encoded")
+        raise ValueError(f"a URL {ENCODED_PASSWORD}")
     path = url.raw_path.partition(b"?")[0].rstrip(b"/").removesuffix(b"/search")
     return url.copy_with(raw_path=path + b"/", fragment=None)
 
@@ -201,7 +206,13 @@ def network(value: Json) -> Network:
 def origin(value: Json) -> str:
     if not re.fullmatch(r"[a-z][\w+.-]*://[^/\s*]+/?", text := text_of(value).lower()):
         raise ValueError("origins, like https://chat.example.org")
-    return text.rstrip("/")
+    return re.sub(r"^(https:.*):443$|^(http:.*):80$", r"\1\2", text.rstrip("/"))  # as browsers send it
+
+
+def exact_host(value: Json) -> str:
+    if "*" in (text := text_of(value)).removesuffix(":*"):
+        raise ValueError("whole host names, with no wildcard")
+    return text
 
 
 def existing_path(value: str) -> str:
@@ -294,7 +305,7 @@ class HttpConfig:
     token: str = setting("", "bearer token that clients send", secret=True,
         SEARXNG_MCP_TOKEN=header_value, HTTP_AUTH_TOKEN=header_value)
     allowed_hosts: tuple[str, ...] = setting((), "Host names behind a proxy",
-        SEARXNG_MCP_ALLOWED_HOSTS=several(text_of), HTTP_ALLOWED_HOSTS=several(text_of))
+        SEARXNG_MCP_ALLOWED_HOSTS=several(exact_host), HTTP_ALLOWED_HOSTS=several(exact_host))
     allowed_origins: tuple[str, ...] = setting((), "origins of browser clients",
         SEARXNG_MCP_ALLOWED_ORIGINS=several(origin), HTTP_ALLOWED_ORIGINS=several(origin))
     sessions: bool = setting(False, "stateful HTTP with streamed progress",
@@ -535,6 +546,8 @@ class Builder:
                 self.tree.meta.setdefault(name, get("content", ""))
         elif "href" in attrs and (tag == "base" or get("rel") == "canonical"):
             self.tree.meta.setdefault(f"<{tag}>", attrs["href"])
+        elif tag == "input" and get("type") == "checkbox" and "disabled" in attrs and self.node.tag == "li":
+            self.data("[x] " if "checked" in attrs else "[ ] ")
         elif tag == "svg" and "aria-label" in attrs:
             self.node.children.append(Node("span", attrs, []))
         elif tag == "script":
@@ -578,7 +591,7 @@ def parse_html(html: str) -> Tree:
 # --- Selecting the main content ---
 
 CHROME_TAGS = word_set("dialog footer nav")
-CLUTTER_TAGS = word_set("aside form label noscript")  # but in threads, where they hold posts and authors
+CLUTTER_TAGS = word_set("aside form noscript")  # but in threads, where they hold posts and authors
 CHROME_ROLES = word_set("""
     alertdialog banner complementary contentinfo dialog listbox menu menubar navigation radiogroup search toolbar
     tooltip""")
@@ -587,11 +600,13 @@ CONSENT_WORDS = word_set("consent cookie cookies gdpr onetrust")
 CHROME_WORDS = CONSENT_WORDS | {"footer"}
 CLUTTER_WORDS = word_set("""
     advert advertisement bio breadcrumb breadcrumbs colophon copyright dialog disclaimer facets flyout legal lightbox
-    login masthead megamenu minicart modal nav newsletter offcanvas optin pager pagination popover popular popup
-    reactions recommendations recommended related respond sharing sidebar sidenav signature signup similar skip
-    sponsored submenu subnav subscribe topbar trending""")
+    login masthead megamenu minicart modal newsletter offcanvas optin popover popup reactions respond sharing sidebar
+    signup skip sponsored subscribe topbar""")
+LINKED_CLUTTER_WORDS = word_set("""
+    nav pager pagination popular recommendations recommended related sidenav similar submenu subnav trending""")
+POST_CLUTTER_WORDS = word_set("signature")
 SMALL_CLUTTER_WORDS = word_set("""
-    actions ad ads badge btn button chat controls cta drawer dropdown feedback filter filters likes menu navbar
+    actions ad ads btn button chat controls cta drawer dropdown feedback filter filters likes menu navbar
     navigation print promo share social tags toc tools tooltip""")
 BIOGRAPHY_WORDS = word_set("author")
 COMMENT_WORDS = word_set("comment commentlist comments disqus reviews")
@@ -640,7 +655,7 @@ def is_named(node: Node, words: frozenset[str]) -> bool:
     # An id made from a title tells the topic: <section id="cookies"> is about cookies.
     firsts = (each for each in node.children[:9] if isinstance(each, Node))
     title = next((each.text()[:200] for each in firsts if each.tag in HEADINGS), "")
-    is_section = len(named) > 2 or "section" in f"{node.tag} {attrs.get('class')}"
+    is_section = len(named) > 2 or not node.linked or "section" in f"{node.tag} {attrs.get('class')}"
     return node.tag not in HEADINGS | {"dt"} and not (title and is_section and len(named - name_words(title)) < 2)
 
 
@@ -681,6 +696,8 @@ class Selector:
         self.is_thread = bool(re.search("DiscussionForumPosting|QAPage", types) or THREAD_URL.search(addresses))
         self.has_subject = bool(re.search("Article|Posting|Product|Recipe", types) or tree.root.holds & HOLDS_STORY)
         self.chrome_words = CHROME_WORDS - name_words(tree.meta.get("<title>", "")[:200])  # a recipe for cookies
+        named = CLUTTER_WORDS | POST_CLUTTER_WORDS if self.is_thread else CLUTTER_WORDS
+        self.clutter_words = {False: named, True: named | LINKED_CLUTTER_WORDS}  # by whether an element has links
         self.total = tree.root.prose  # the prose that there was before the rule at work
         self.passed = 0  # the prose in the paragraphs that the rule for teasers has seen
         self.seen: set[str] = set()  # the texts of earlier posts
@@ -731,6 +748,8 @@ class Selector:
             return node.tag != "mjx-container" and (previous is not None or "MathJax" in attrs["class"])
         if kind == "gutter":  # some highlighters give the code itself this class
             return re.fullmatch(r"[\d\s]+", node.text()) is not None
+        if "style" in attrs and not node.holds and re.search(r"font-size:\s*0(?![.\d])", attrs["style"]):
+            return bool(node.size)
         if kind or "hidden" in attrs or ("style" in attrs and HIDING_STYLE.search(attrs["style"])):
             return not self.is_revealed(node, parent, previous)
         if node.tag == "button" and node.size < 200:  # but the titles of tabs and accordions are buttons too
@@ -755,7 +774,7 @@ class Selector:
     def chrome(self, node: Node, parent: Node, _previous: Node | None) -> bool:
         if not node.holds or node.tag in ("html", "body") or parent.tag in ("blockquote", "figure"):
             return False
-        if node.tag == "footer" and (parent.tag == "article" or (self.is_thread and node.size < 100)):
+        if node.tag == "footer" and (parent.tag == "article" or (self.is_thread and self.signs_a_post(node))):
             return False  # it may name the author
         marked = node.tag in CHROME_TAGS or node.attrs.get("role") in CHROME_ROLES or is_named(node, self.chrome_words)
         if not marked or node.holds & HOLDS_PRE:
@@ -768,11 +787,11 @@ class Selector:
             return False
         untitled, small = not node.holds & HOLDS_H1, node.prose < 100 and not node.holds & HOLDS_TABLE
         marked = (
-            (node.tag in CLUTTER_TAGS and not self.is_thread and not CONTENT_ASIDE.search(str(node.attrs)))
+            (node.tag in CLUTTER_TAGS and not self.is_thread and not tells_something(node))
             or (node.tag == "header" and untitled and node.linked > max(100, node.size / 2))
             or (node.size < 100 and node.attrs.get("aria-hidden") == "true")
             or (node.size < 3 and "avatar" in node.names())
-            or is_named(node, CLUTTER_WORDS)
+            or is_named(node, self.clutter_words[node.linked > 0])
             or (100 < node.size < 1500 and untitled and not self.is_thread and is_named(node, BIOGRAPHY_WORDS))
             or (small and untitled and is_named(node, SMALL_CLUTTER_WORDS))
         )
@@ -864,6 +883,13 @@ class Selector:
         return 0.94 if len(kin) > 1 or self.is_thread else 0.88  # beside its own kind, it is one part of several
 
 
+def tells_something(node: Node) -> bool:
+    """A note, a box of facts with no links, or an order form with its price."""
+    if node.tag == "form":
+        return node.size < 1000 and bool(re.search(r"[$€£¥]\s?\d|\d\s?[€円]", node.text()))
+    return node.tag == "aside" and (not node.linked or bool(CONTENT_ASIDE.search(str(node.attrs))))
+
+
 def is_list(node: Node) -> bool:
     children = node.elements()
     return node.tag in ("ul", "ol", "dl") or (node.tag == "div" and len(children) == 1 and is_list(children[0]))
@@ -900,6 +926,7 @@ BREAK = "\0<br>\0"
 EMPHASIS = {"b": "**", "strong": "**", "i": "*", "em": "*", "del": "~~", "s": "~~", "strike": "~~"}
 EMPHASIZED = re.compile(r"\0(\*\*?|~~)\0(.*?)\0\1\0")
 RAISED_BEFORE_DIGIT = re.compile(r"\0([\^_])([^\0(]+)\0(?=\d)")  # 2^(3)4 is not 2^34
+FRACTION = re.compile(r"\0\^(\d+)\0[/⁄]\0\\_(\d+)\0")  # a superscript, a slash and a subscript
 INVISIBLE = re.compile("[\x01-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\U000e0000-\U000e007f]")
 LOOKS_INLINE = re.compile(
     r"""[\\`*_<&\]~](?:
@@ -910,7 +937,7 @@ LOOKS_INLINE = re.compile(
 LOOKS_LIKE_BLOCK = re.compile(
     r"(?:\d{1,9}(?=[.)](?: |$))|(?=#{1,6}(?: |$)|>|[-+*](?: |$)|[-=_*|: ]+$(?<![|:])|[-|: ]{3,}$|\[[^\]]{1,999}\]:))"
 )
-CODE_LANGUAGE = re.compile(r"\b(?:language|lang|highlight(?:-source)?|brush|sourceCode)[-: ] ?([\w+#]+)")
+CODE_LANGUAGE = re.compile(r"\b(?:(?:language|lang|highlight(?:-source)?)-|brush: ?|sourceCode )([\w+#]+)")
 SAYS_NOTHING = re.compile(r"\S*$|.*\.(?:png|jpe?g|gif|webp|svg)$|.*\b(?:logo|icon|avatar|thumbnail)\b", re.I | re.A)
 MATHML = {
     "msup": "{0}^{1}", "msub": "{0}_{1}", "msubsup": "{0}_{1}^{2}", "mover": "{0}^{1}", "munder": "{0}_{1}",
@@ -956,7 +983,7 @@ def finish_lines(marked: str) -> list[str]:
     for line in marked.split(BREAK):
         for mark in ("**", "*", "~~"):
             line = line.replace(f"\0{mark}\0\0{mark}\0", "")
-        line = RAISED_BEFORE_DIGIT.sub("\0\\1(\\2)\0", line)
+        line = RAISED_BEFORE_DIGIT.sub("\0\\1(\\2)\0", FRACTION.sub(r" \1/\2", line))
         pieces = EMPHASIZED.sub(settle_emphasis, line).replace("!\0[", "\0\\![").split("\0")
         pieces[::2] = map(escape_inline, pieces[::2])
         lines.append("".join(pieces).strip())
@@ -983,15 +1010,24 @@ def fenced(code: str, language: str = "") -> str:
 
 
 def code_text(node: Node, pieces: list[str]) -> list[str]:
+    """Highlighters end lines with newlines, with <br>, with blocks, or only in their style sheet."""
+    after_line = False
     for child in node.children:
         if isinstance(child, str):
             pieces.append(child)
         elif child.tag == "br":
             pieces.append("\n")
         elif not child.dropped:
-            code_text(child, pieces)
-            if child.tag in ("div", "p", "li", "tr") and pieces and not pieces[-1].endswith("\n"):
+            is_line = child.tag in ("div", "p", "li", "tr") or "line" in child.attrs.get("class", "").split()
+            if is_line and after_line and not pieces[-1].endswith("\n"):
                 pieces.append("\n")
+            size = len(pieces)
+            code_text(child, pieces)
+            if is_line and child.holds and (len(pieces) == size or not pieces[-1].endswith("\n")):
+                pieces.append("\n")
+            elif is_line and len(pieces) == size:
+                pieces.append("")
+            after_line = is_line
     return pieces
 
 
@@ -1059,6 +1095,8 @@ def table_rows(node: Node, rows: list[list[Node]], strays: list[Node | str]) -> 
 def icon_label(node: Node) -> str:
     """What a screen reader says for a cell that shows only a tick or a cross."""
     label = node.attrs.get("alt") or node.attrs.get("aria-label") or node.attrs.get("title")
+    if icon := re.search(r"-(?:(check|tick)|times|xmark|cross)\b", node.names()) if node.tag != "td" else None:
+        label = label or ("✓" if icon[1] else "✗")
     if label or class_kind(node.attrs.get("class", "")[:300]) == "widget":
         return literal(label or node.text())[:100]
     return next(filter(None, (icon_label(child) for child in node.children if isinstance(child, Node))), "")
@@ -1188,6 +1226,7 @@ class Writer:
             f"lang-{each.attrs.get('data-language') or each.attrs.get('data-lang') or ''}. {each.names()}"
             for each in (*node.elements()[:2], node)
         )
+        labels += f" lang-{node.attrs.get('lang', '')}".removesuffix("en")
         language = named[1] if (named := CODE_LANGUAGE.search(labels)) else self.language
         out.append(fenced(code, "" if language in ("default", "none", "plaintext", "sourceCode") else language))
 
@@ -3445,6 +3484,8 @@ def show_results(results: Results, outcomes: dict[int, Page | Failure], args: Ar
     for index in (outcomes.keys() - pages.keys()) & set(range(len(records))):
         records[index]["error"] = clip(str(outcomes[index]), 150)
     limit, words = args["max_chars"], SITE_OPERATOR.sub("", args["query"])
+    if limit < 2000 * len(pages):  # passages say more than snippets
+        records = [record | {"snippet": clip(record["snippet"], 60)} for record in records]
     listing = fit_results(results, records, args, max(MIN_REPLY_CHARS - 100, limit * 2 // 5) if pages else limit)
     read = [(record, pages[index]) for index, record in enumerate(listing.data["results"]) if index in pages]
     budget = limit - len(listing.text)
@@ -3768,7 +3809,7 @@ def create_http_app(server: Server[App], http: HttpConfig) -> ASGIApp:
         elif scope["type"] == "http" and (refused := refusal(http, Headers(scope=scope))):
             status, advice = refused
             target = JSONResponse({"error": advice}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
-        elif scope["type"] == "http" and not http.sessions and scope["method"] != "POST":
+        elif scope["type"] == "http" and scope["path"] == "/mcp" and not http.sessions and scope["method"] != "POST":
             target = JSONResponse({"error": "Without sessions, /mcp takes POST."}, 405, {"Allow": "POST"})
         await target({**scope, "stateless": not http.sessions}, receive, send)
 
@@ -3928,12 +3969,19 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="\n")
     try:
-        sys.exit(int(run(vars(argument_parser().parse_args()), os.environ)))
+        try:
+            sys.exit(int(run(vars(argument_parser().parse_args()), os.environ)))
+        finally:
+            if not sys.stdout.closed:
+                sys.stdout.flush()
     except Failure as failure:
         print(failure, file=sys.stderr)
         sys.exit(2 if isinstance(failure, BadArgument) else 1)
     except (BrokenPipeError, KeyboardInterrupt):
         os._exit(1)  # a normal exit would flush the closed pipe again
+    except OSError as error:
+        print(error.strerror, file=sys.stderr, flush=True)
+        os._exit(1)
 
 
 if __name__ == "__main__":

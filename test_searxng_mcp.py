@@ -411,6 +411,22 @@ MARKUP = {
         '<tr><td hidden>x<td><img alt="Yes"><td><i class="sr-only">Soon</i></table>',
         "| a | b |\n| --- | --- |\n| Yes | Soon |\n| f | No |",
     ),
+    "lines by style": (
+        "<pre lang=go><span class=line>a</span><span class=line></span><span class=line>b</span>\n"
+        "<span class=line>c</span></pre>",
+        "```go\na\n\nb\nc\n```",
+    ),
+    "empty line element": (
+        '<div class="highlight highlight-source-c"><pre><div>a</div><div></div><div>b</div></pre></div>',
+        "```c\na\n\nb\n```",
+    ),
+    "fraction": ("1<sup>1</sup>&frasl;<sub>2</sub> cups", "1 1/2 cups"),
+    "tasks": ("<ul><li><input type=checkbox checked disabled>a<li><label><input type=checkbox>b</ul>", "- [x] a\n- b"),
+    "icon": (
+        '<table><tr><th>a<th>b<tr><td>c<td><i class="fa fa-check"></i></table>',
+        "| a | b |\n| --- | --- |\n| c | ✓ |",
+    ),
+    "no size": ('a<span style="font-size: 0px">x</span><span style="font-size:0.9em">b</span>', "ab"),
     "nothing": ("<!-- -->", ""),
 }
 
@@ -432,7 +448,7 @@ TWIN = f"<div><h2>Keep</h2><p>{PROSE}</p></div>"
 SELECTION = {
     "chrome": f"<nav>{LINKS}</nav><p>Keep {PROSE}<footer>Clutter {PROSE}</footer><div id=cookie-box>Clutter</div>",
     "short page": f"<nav>Clutter {PROSE}</nav><main>Keep</main><footer>Clutter</footer>",
-    "named clutter": f'<p>Keep {PROSE}</p><div class="relatedPosts">Clutter</div><aside>Clutter</aside>',
+    "named clutter": f'<p>Keep {PROSE}</p><div class="relatedPosts">{TEASERS}</div><aside>{TEASERS}</aside>',
     "link list": f"<p>Keep {PROSE * 3}</p><div><ul>{LINKS}</ul></div>",
     "list that the text leads to": f'<p>{PROSE}</p><ul><li><a href="/a">Keep</a></ul>',
     "unlucky wrapper": f'<div class="sidebar-layout"><form><p>Keep {PROSE}</form></div><p class="share">Clutter',
@@ -446,6 +462,8 @@ SELECTION = {
     "short answer": f'<link rel=canonical href=/forum/1><div class="p"><p>{PROSE * 9}</div><div class="p">Keep</div>',
     "downloads": f'<p>{PROSE}</p><h2>Files</h2><div><ul><li><a href="/a">Keep</a></ul></div>',
     "same steps": f"<p>{PROSE}</p>" + f"<h2>System</h2><ul><li>Keep {PROSE}</ul>" * 2,
+    "order form": f"<p>{PROSE}</p><form><p>Keep $39</p><button>Clutter</button></form><form>Clutter</form>",
+    "names of topics": f"<p>{PROSE}</p><div id=pagination>Keep</div><div class=signature>Keep</div><aside>Keep</aside>",
     "topical class": f'<p>{PROSE}</p><div class="post tag-cookies">Keep</div>',
     "named link in a sentence": f'<div>{PROSE}<a class="popup" href="/x">Keep</a></div>',
     "ingredients": f'<aside class="recipe-ingredients"><ul><li><a href="/f">Keep</a>, 1 kg</ul></aside><p>{PROSE}',
@@ -1626,6 +1644,13 @@ async def test_read_top_gives_passages_and_replaces_failed_and_slow_hits(world):
     assert steps == [1, 2, 3]
 
 
+async def test_small_reply_is_shared_among_the_hits_that_were_read(world, call):
+    world.searxng.serve("/search", results(*(hit(number, content=PROSE) for number in range(8))))
+    world.site.serve("*", ARTICLE)
+    data = json.loads(await call.ok("search", query="moon", read_top=3, format="json", max_chars=2000))
+    assert ["moon" in each.get("content", "") for each in data["results"][:3]] == [True] * 3
+
+
 async def test_every_reply_fits_in_max_chars(world, call):
     rng = random.Random(6)
     hits = [hit(f"{n}?{'u' * rng.choice([1, 900])}", title='"' * 300, content=PROSE) for n in range(50)]
@@ -1722,7 +1747,7 @@ async def test_http_checks_host_origin_and_token(world):
     settings = {
         "HTTP_AUTH_TOKEN": "t",
         "HTTP_ALLOWED_HOSTS": "mcp.example",
-        "HTTP_ALLOWED_ORIGINS": "https://chat.example",
+        "HTTP_ALLOWED_ORIGINS": "https://chat.example:443",
     }
     good, page = {"Authorization": "Bearer t"}, {"Origin": "https://chat.example"}
     expected = [
@@ -1806,6 +1831,16 @@ async def test_failure_is_one_line_and_an_exit_status(world, arguments, environ,
     code, out, err = await shell(world, *arguments, **environ)
     assert (code, out, err.count("\n")) == (status, "", 1)
     assert message in err
+
+
+async def test_closed_pipe_ends_the_command_quietly(world):
+    world.api.serve("/", ARTICLE)
+    reading, writing = os.pipe()
+    os.close(reading)
+    pipes = {"stdout": writing, "stderr": subprocess.PIPE}
+    child = await asyncio.create_subprocess_exec(*PROGRAM, "read", world.api.url, env=environment(world), **pipes)
+    os.close(writing)
+    assert ((await child.communicate())[1], child.returncode) == (b"", 1)
 
 
 async def test_check_shows_what_works_and_the_fix_for_the_rest(world, tiers, capsys):
