@@ -597,10 +597,10 @@ CHROME_ROLES = word_set("""
     tooltip""")
 # The words of an element's class and id, by how far they can be trusted.
 CONSENT_WORDS = word_set("consent cookie cookies gdpr onetrust")
-CHROME_WORDS = CONSENT_WORDS | {"footer"}
+CHROME_WORDS = CONSENT_WORDS | {"footer", "modal"}
 CLUTTER_WORDS = word_set("""
     advert advertisement bio breadcrumb breadcrumbs colophon copyright dialog disclaimer facets flyout legal lightbox
-    login masthead megamenu minicart modal newsletter offcanvas optin popover popup reactions respond sharing sidebar
+    login masthead megamenu minicart newsletter offcanvas optin popover popup reactions respond sharing sidebar
     signup skip sponsored subscribe topbar""")
 LINKED_CLUTTER_WORDS = word_set("""
     nav pager pagination popular recommendations recommended related sidenav similar submenu subnav trending""")
@@ -624,7 +624,7 @@ CLASS_KIND = re.compile(rf"(?<!\S)(?:({')|('.join(CLASS_KINDS.values())}))(?!\S)
 HIDING_STYLE = re.compile(r"(?:^|;)\s*(?:display\s*:\s*none|visibility\s*:\s*hidden|left\s*:\s*-\d{4})", re.I)
 # Classes that tell a state, a style or a topic, not what the element is: has-sidebar, md:top-nav, tag-cookies.
 DESCRIBING_CLASS = re.compile(r"(?<!\S)(?:\S*[\[:]|(?:has|with|no|is|not|tag|category)[-_]|\S+-(?:with|has|no)-)\S*")
-AUTHOR_MARK = re.compile(r"user|author|member|profil|poster|/u/|/@|/people/", re.I)
+AUTHOR_MARK = re.compile(r"user|author|member|profil|poster|byline|/u/|/[@~]|/people/", re.I)
 CONTENT_ASIDE = re.compile(
     r"note|admonition|callout|caution|danger|warning|tip|ingredient|recipe|summary|infobox", re.I
 )
@@ -713,7 +713,7 @@ class Selector:
         prune(root, self.unseen, [], inline=True)
         self.apply(root, self.clutter)
         if not self.is_thread:  # comments that dwarf the rest are the content, unless the page says what is
-            self.apply(root, self.comments, least=None if self.has_subject else root.prose * 0.2)
+            self.is_thread = not self.apply(root, self.comments, least=None if self.has_subject else root.prose * 0.2)
         node = self.narrow(root)
         if self.is_thread:
             self.apply(node, self.member_statistics)
@@ -726,14 +726,16 @@ class Selector:
             self.apply(node, self.links)
         return node
 
-    def apply(self, node: Node, rule: Rule, least: float | None = None) -> None:
-        """Prune, but take it back if too little is left."""
+    def apply(self, node: Node, rule: Rule, least: float | None = None) -> bool:
+        """Prune, but take it back if too little is left. True if it stands."""
         self.total = node.prose
         dropped = prune(node, rule, [])
-        if node.prose < (min(LITTLE_TEXT, self.total * 0.3) if least is None else least):
-            for each in dropped:
-                each.dropped = False
-            recount(node)
+        if node.prose >= (min(LITTLE_TEXT, self.total * 0.3) if least is None else least):
+            return True
+        for each in dropped:
+            each.dropped = False
+        recount(node)
+        return False
 
     def is_wrapper(self, node: Node, share: float) -> bool:
         """Whether an element holds too much of the page to be dropped for an unlucky name."""
@@ -818,7 +820,7 @@ class Selector:
 
     def member_statistics(self, node: Node, parent: Node, _previous: Node | None) -> bool:
         """Of the card beside a post, only the linked name and the date matter."""
-        if node.holds and node.linked and node.size < 400 and is_named(node, PROFILE_WORDS):
+        if node.holds and node.linked and node.size < 1000 and is_named(node, PROFILE_WORDS):
             prune(node, lambda line, *_: line.holds and not line.linked and is_statistic(line), [])
         return False
 
@@ -856,9 +858,11 @@ class Selector:
             if best.tag in TEXT_BLOCKS or best.prose <= node.prose * self.share_needed(node, best, children):
                 break
             at, within = children.index(best), within or node.tag in ("article", "main")
-            if not best.holds & HOLDS_H1:  # the title and the lead
-                leads = within or node.holds & HOLDS_H1
-                before += [each for each in children[:at] if each.holds & HOLDS_H1 or (leads and is_prose(each, 40))]
+            # Posts and chapters may have an <h1> of their own, which doesn't make the one before it clutter.
+            passes_title = (within or self.is_thread) and (before or any(c.holds & HOLDS_H1 for c in children[:at]))
+            if passes_title or not best.holds & HOLDS_H1:
+                titled = within or bool(before or node.holds & HOLDS_H1)
+                before += [each for each in children[:at] if self.leads_in(each, titled)]
             if within:
                 after[:0] = [each for each in children[at + 1 :] if is_prose(each, 200)]
             node = best
@@ -866,6 +870,11 @@ class Selector:
         whole = Node("div", NO_ATTRS, [*parts])
         whole.size, whole.linked, whole.holds = sum(p.size for p in parts), sum(p.linked for p in parts), node.holds
         return whole
+
+    def leads_in(self, node: Node, titled: bool) -> bool:
+        """Whether what stands before the bulk of the text is its title, its lead, or a thread's opening post."""
+        opens_thread = self.is_thread and node.prose > (40 if titled else LITTLE_TEXT)
+        return bool(node.holds & HOLDS_H1) or opens_thread or (titled and is_prose(node, 40))
 
     def share_needed(self, parent: Node, best: Node, siblings: list[Node]) -> float:
         """What the page itself marks as its content needs less of the text to be believed."""
@@ -880,7 +889,7 @@ class Selector:
         text_beside = any(each.tag in TEXT_BLOCKS and each.tag != "h1" and each.prose for each in siblings)
         if text_beside or parent.tag == "figure" or any(parent.texts()):
             return 1
-        return 0.94 if len(kin) > 1 or self.is_thread else 0.88  # beside its own kind, it is one part of several
+        return 0.94 if len(kin) > 1 else 0.88  # beside its own kind, it is one part of several
 
 
 def tells_something(node: Node) -> bool:

@@ -460,6 +460,8 @@ SELECTION = {
     f'<div class="entry-content"><p>{PROSE * 9}</div><div class="rest"><p>Keep {PROSE}</div></article><p>Clutter',
     "price": f'<main><div><h1>Kettle</h1><span>Keep</span></div><div class="text"><p>{PROSE * 9}</div></main>',
     "short answer": f'<link rel=canonical href=/forum/1><div class="p"><p>{PROSE * 9}</div><div class="p">Keep</div>',
+    "question above many answers": '<link rel=canonical href=/questions/1><h1>Keep</h1><div><div class="question">'
+    f'Keep {PROSE[:60]} <a href="/users/1">Keep and a name</a></div><div><h1>A</h1><p>{PROSE * 30}</div></div>',
     "downloads": f'<p>{PROSE}</p><h2>Files</h2><div><ul><li><a href="/a">Keep</a></ul></div>',
     "same steps": f"<p>{PROSE}</p>" + f"<h2>System</h2><ul><li>Keep {PROSE}</ul>" * 2,
     "order form": f"<p>{PROSE}</p><form><p>Keep $39</p><button>Clutter</button></form><form>Clutter</form>",
