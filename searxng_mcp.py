@@ -388,14 +388,14 @@ MAX_PARSER_STEPS = 500_000_000  # libxml2 searches all open elements at each tag
 class Node:
     """An element, with totals of the text beneath it."""
 
-    __slots__ = ("attrs", "children", "dropped", "holds", "linked", "size", "tag")
+    __slots__ = ("attrs", "branches", "children", "dropped", "holds", "linked", "size", "tag")
 
     def __init__(self, tag: str, attrs: Mapping[str, str], children: list[Node | str]) -> None:
         self.tag, self.attrs, self.children = tag, attrs, children
         self.size = 0  # characters of text
         self.linked = 0  # those of them that are in links
         self.holds = 0  # the HOLDS_* flags of this element and all within it
-        self.dropped = False
+        self.branches = self.dropped = False  # whether it has elements among its children; whether it is left out
 
     def elements(self) -> list[Node]:
         return [child for child in self.children if isinstance(child, Node) and not child.dropped]
@@ -523,6 +523,7 @@ class Builder:
             parent.size += size
             parent.linked += node.linked
         parent.holds |= node.holds
+        parent.branches = True
         parent.children.append(node)
 
     def unwind(self) -> None:
@@ -581,7 +582,7 @@ def as_list(value: Json) -> list[Json]:
 
 def parse_html(html: str) -> Tree:
     # libxml2 closes every open element at </body>, which browsers ignore.
-    source = re.sub(rb"</(?i:body|html)\s*>", b"", html.encode("utf-8", "replace"))
+    source = html.encode("utf-8", "replace").replace(b"</body>", b"").replace(b"</html>", b"")
     tree = Tree(Node("html", NO_ATTRS, []), len(source))
     builder: Any = Builder(tree, max_open=MAX_PARSER_STEPS // (source.count(b"<") + 1) + MAX_DEPTH)
     etree.fromstring(source or b" ", etree.HTMLParser(encoding="utf-8", huge_tree=True, target=builder))
@@ -670,7 +671,7 @@ def prune(node: Node, rule: Rule, dropped: list[Node], *, inline: bool = False) 
             child.dropped = True
             dropped.append(child)
             node.size, node.linked = node.size - size, node.linked - linked
-        elif child.children and (inline or (size and child.holds and child.tag not in ("p", "pre"))):
+        elif child.branches and (inline or (size and child.holds and child.tag not in ("p", "pre"))):
             prune(child, rule, dropped, inline=inline)
             node.size, node.linked = node.size - size + child.size, node.linked - linked + child.linked
         previous = child if size else previous
@@ -785,7 +786,9 @@ class Selector:
         return not self.is_wrapper(node, 0.7 if may_wrap and not is_named(node, CONSENT_WORDS) else 1)
 
     def clutter(self, node: Node, parent: Node, _previous: Node | None) -> bool:
-        if node.holds & HOLDS_PRE or parent.tag in HEADINGS or node.tag in ("td", "th", "tr"):
+        if (node.attrs is NO_ATTRS and node.tag in TEXT_BLOCKS) or node.tag in ("td", "th", "tr"):
+            return False
+        if node.holds & HOLDS_PRE or parent.tag in HEADINGS:
             return False
         untitled, small = not node.holds & HOLDS_H1, node.prose < 100 and not node.holds & HOLDS_TABLE
         marked = (
@@ -1443,9 +1446,20 @@ def tree_to_markdown(tree: Tree, url: str, *, full_page: bool = False) -> str:
     return "\n\n".join(block for node in nodes for block in writer.blocks(node, []))
 
 
+def without_collection(work: Callable[..., T], *arguments: Any) -> T:
+    """For work that makes many objects and no cycles. Sweeping those would stall every thread, and free nothing."""
+    if not gc.isenabled():
+        return work(*arguments)
+    gc.disable()
+    try:
+        return work(*arguments)
+    finally:
+        gc.enable()
+
+
 def html_to_markdown(html: str, url: str = "") -> str:
     """The main content of a page as CommonMark, with its links made absolute against `url`."""
-    return tree_to_markdown(parse_html(html), url)
+    return without_collection(lambda: tree_to_markdown(parse_html(html), url))
 
 
 def stated(value: Json) -> str:
@@ -2478,15 +2492,6 @@ def redirect_target(url: httpx.URL, location: str) -> httpx.URL:
         return page_url(absolute(str(url), location))
     except Failure:
         raise Failure("it redirects to something that is not a valid http or https URL") from None
-
-
-def without_collection(work: Callable[..., T], *arguments: Any) -> T:
-    """For work that makes many objects and no cycles. Sweeping those would stall every thread, and free nothing."""
-    gc.disable()
-    try:
-        return work(*arguments)
-    finally:
-        gc.enable()
 
 
 class Workers:
