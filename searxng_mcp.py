@@ -104,10 +104,15 @@ ENCODED_PASSWORD = "with any comma, slash, ? or # in its password percent-encode
 Parser = Callable[[Json], Any]
 
 
+def sound(text: str) -> str:
+    """One lone surrogate would fail a request, or end a stdio server in a reply."""
+    return text.encode("utf-8", "replace").decode()
+
+
 def text_of(value: Json, most: int = MAX_QUERY_CHARS) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float) or len(str(value)) > most:
         raise ValueError(f"text of at most {most:,} characters")
-    return str(value).encode("utf-8", "replace").decode().strip()
+    return sound(str(value)).strip()
 
 
 def whole(least: int, most: int) -> Parser:
@@ -570,8 +575,8 @@ class Builder:
 
     def close(self) -> None:
         self.unclosed.clear()
+        self.skipping = 0
         while self.ancestors:
-            self.skipping = 0
             self.end("")
         del self.tree, self.node  # the parser keeps us in a cycle, which would hold the page until a collection
 
@@ -631,6 +636,7 @@ CONTENT_ASIDE = re.compile(
 )
 THREAD_URL = re.compile(r"forum|communit|discuss|thread|topic(?!s)|/t/|/questions/|/comments/|/item\?")
 TEXT_BLOCKS = HEADINGS | word_set("blockquote dd dl dt li ol p pre table tbody td th tr ul")
+NEVER_TWINS = TEXT_BLOCKS - {"ul"}
 
 Rule = Callable[[Node, Node, Node | None], object]  # whether to drop a node, given its parent and the sibling before it
 
@@ -777,7 +783,7 @@ class Selector:
     def chrome(self, node: Node, parent: Node, _previous: Node | None) -> bool:
         if not node.holds or node.tag in ("html", "body") or parent.tag in ("blockquote", "figure"):
             return False
-        if node.tag == "footer" and (parent.tag == "article" or (self.is_thread and self.signs_a_post(node))):
+        if node.tag == "footer" and (parent.tag == "article" or self.signs_a_post(node)):
             return False  # it may name the author
         marked = node.tag in CHROME_TAGS or node.attrs.get("role") in CHROME_ROLES or is_named(node, self.chrome_words)
         if not marked or node.holds & HOLDS_PRE:
@@ -837,7 +843,7 @@ class Selector:
 
     def twins(self, node: Node, parent: Node, previous: Node | None) -> bool:
         """Layouts for other screens, and carousels, hold the same block again. Under a new heading it is meant."""
-        if not node.holds or not 100 < node.size < min(parent.size, 50_000) or node.tag in TEXT_BLOCKS - {"ul"}:
+        if not node.holds or not 100 < node.size < min(parent.size, 50_000) or node.tag in NEVER_TWINS:
             return False
         first = self.firsts.setdefault((node.tag, node.size), node)
         return first is not node and not (previous and previous.tag in HEADINGS) and first.words() == node.words()
@@ -1542,6 +1548,10 @@ def clip(text: str, most: int) -> str:
     return text if len(text) <= most else text[: max(most - 1, 0)].rstrip() + "…" * (most > 0)
 
 
+def joining(separator: str, *parts: str) -> str:
+    return separator.join(filter(None, parts))
+
+
 def link_label(match: re.Match[str]) -> str:
     return match["kept"] or ("" if match[0].startswith("!") else without_links(match["label"]))
 
@@ -1729,9 +1739,13 @@ class Document:
                 stop = at + len(mark)
                 break
         heading = self.heading_at(stop - 1)  # a heading goes with its text
-        if heading and heading.start > start and "\n" not in self.text[heading.start : stop].strip():
+        if heading and heading.start > start and self.is_bare(heading, stop):
             return heading.start
         return stop
+
+    def is_bare(self, heading: Heading, end: int) -> bool:
+        """Whether no text follows the heading before this offset."""
+        return "\n" not in self.text[heading.start : end].strip()
 
     def pieces(self, start: int, end: int, size: int) -> Iterator[Span]:
         while start < end:
@@ -1831,7 +1845,7 @@ def select_section(document: Document, view: View) -> tuple[int, int, str]:
     else:  # a question is for the whole page, wherever the link pointed
         return 0, len(document.text), ""
     end = document.section_ends[first.start]
-    if "\n" not in document.text[first.start : end].strip():  # a bare heading shares the text of the next
+    if document.is_bare(first, end):  # a bare heading shares the text of the next
         end = document.section_ends.get(end, end)
     return first.start, end, f"Section: {clip(first.title, 50)}{remark}"
 
@@ -1929,10 +1943,13 @@ def passages_view(document: Document, query: str, start: int, end: int, budget: 
         whole_code = (max(start, before.start) if before else a, min(end, after.end) if after else b)
         if any(c <= a and b <= d for c, d in chosen):
             continue
-        if fits := [span for span in (whole_code, (a, b)) if len(passage(document, *span)) + 2 <= left]:
-            chosen.append(fits[0])
-            left -= len(passage(document, *fits[0])) + 2
-        cut = cut or not fits
+        for span in dict.fromkeys([whole_code, (a, b)]):
+            if (cost := len(passage(document, *span)) + 2) <= left:
+                chosen.append(span)
+                left -= cost
+                break
+        else:
+            cut = True
     return "\n\n".join(passage(document, *span) for span in joined(chosen or ranked[:1])) + more * cut
 
 
@@ -1949,7 +1966,7 @@ def show_page(page: Page, view: View, max_chars: int) -> str:
     document = page.document if view.links else page.document.unlinked
     start, end, note = select_section(document, view)
     start, end = select_span(document, view, start, end)
-    head = "\n".join(filter(None, [page_header(page, max_chars // 3), note])) + "\n\n"
+    head = joining("\n", page_header(page, max_chars // 3), note) + "\n\n"
     if view.query and not view.read_headings:
         if found := passages_view(document, view.query, start, end, max_chars - len(head)):
             return clip(head + found, max_chars)
@@ -2170,7 +2187,9 @@ class Cache:
         if key in self.entries and self.entries[key][0] > self.clock():
             self.entries.move_to_end(key)
             return cast(T, self.entries[key][2])
-        job: Job[T] = self.flights.get(key) or self.flights.setdefault(key, Job(work))
+        if key not in self.flights:
+            self.flights[key] = Job(work)
+        job: Job[T] = self.flights[key]
         self.waiting[key] += 1
         try:
             self.store(key, value := await job.result(), size(value))
@@ -2218,7 +2237,7 @@ class Rests:
 # ---------------------------------------------------------------------------------------------------------------------
 
 # Ranges that some Python versions call global. IPv6 outside 2000::/3 is refused as well.
-SPECIAL_NETWORKS = ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")
+SPECIAL_NETWORKS = tuple(map(ip_network, ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")))
 PRIVATE_NAME = re.compile(
     r"^[^.]*\.?$|\.(?:localhost|local|internal|lan|home|corp|intranet|arpa|onion|[\d]+|0x\w*)\.?$"
 )
@@ -2247,7 +2266,7 @@ def is_public(address: str) -> bool:
             ip = ip_address(int(ip) & 0xFFFFFFFF)
         elif ip not in ip_network("2000::/3"):
             return False
-    return ip.is_global and not ip.is_multicast and not any(ip in ip_network(each) for each in SPECIAL_NETWORKS)
+    return ip.is_global and not ip.is_multicast and not any(ip in each for each in SPECIAL_NETWORKS)
 
 
 def in_networks(host: str, networks: Iterable[Network | str]) -> bool:
@@ -2666,7 +2685,7 @@ def infobox_text(box: Json) -> str:
     facts = [f"{plain(each.get('label'))}: {plain(each['value'])}" for each in attributes]
     url = result_url(box.get("id") or next((each.get("url") for each in as_list(box.get("urls"))), ""))
     parts = [f"{plain(box.get('infobox'))}:", clip(plain(box.get("content")), 350), clip("; ".join(facts), 200), url]
-    return " ".join(filter(None, parts))
+    return joining(" ", *parts)
 
 
 def each_sound(parse: Callable[[Json], T], items: Json) -> list[T]:
@@ -2841,6 +2860,8 @@ class Instance:
 
     def accepted(self, response: Response) -> Response:
         """No redirect is followed, since the query and the credentials would go along."""
+        if response.status == 200:
+            return response
         target = shown(absolute(shown(response.url), response.headers.get("location", ""))).partition("?")[0]
         moved = 300 <= response.status < 400
         if response.status == 429 or (moved and target in (self.name, shown(self.url.join("/")))):
@@ -2851,9 +2872,7 @@ class Instance:
             raise BadArgument(f"SearXNG refused the search: {clip(plain(reply.get('error')), 200)}")
         if response.status in (401, 403):
             raise Failure(f"{response.status_line}; {CREDENTIALS}")
-        if response.status != 200:
-            raise Failure(f"{response.status_line}; check SEARXNG_URL, with its path, and the instance's log")
-        return response
+        raise Failure(f"{response.status_line}; check SEARXNG_URL, with its path, and the instance's log")
 
 
 class Searxng:
@@ -2891,10 +2910,6 @@ MAX_API_PAGES = 5  # of 100 comments or answers
 WIKIPEDIA_CLUTTER = word_set("""
     ambox catlinks hatnote metadata mw-editsection mw-ref mw-references-wrap navbox navbox-styles noprint reference
     references reflist side-box sidebar sistersitebox vertical-navbox""")
-
-
-def joining(separator: str, *parts: str) -> str:
-    return separator.join(filter(None, parts))
 
 
 def nested(markdown: str) -> str:
@@ -3370,11 +3385,8 @@ def paragraph_numbers(value: Json) -> tuple[int, int | None]:
 
 
 def url_list(value: Json) -> tuple[str, ...]:
-    if (
-        not 0
-        < len(found := several(partial(text_of, most=MAX_REPLY_CHARS), r"\n|,?\s+(?=https?://)")(value))
-        <= MAX_URLS
-    ):
+    found = several(partial(text_of, most=MAX_REPLY_CHARS), r"\n|,?\s+(?=https?://)")(value)
+    if not 0 < len(found) <= MAX_URLS:
         raise ValueError(f"a list of 1 to {MAX_URLS} URLs")
     return cast(tuple[str, ...], found)
 
@@ -3392,8 +3404,8 @@ class Parameter:
         return {key: value for key, value in schema.items() if value}
 
 
-def one_of(about: str, *names: str, **spellings: str) -> Parameter:
-    return Parameter("string", about, choice(*names, **spellings), names)
+def one_of(*names: str, **spellings: str) -> Parameter:
+    return Parameter("string", "", choice(*names, **spellings), names)
 
 
 SEARCH_PARAMETERS = {
@@ -3403,12 +3415,12 @@ SEARCH_PARAMETERS = {
     "categories": Parameter("string", "Comma-separated: general, news, images, videos, science, it", several(text_of)),
     "engines": Parameter("string", "Comma-separated engine names", several(text_of)),
     "language": Parameter("string", "Like en or pt-BR", language_code),
-    "time_range": one_of("", "day", "week", "month", "year"),
-    "safesearch": one_of("", "off", "moderate", "strict", false="off", **{"0": "off", "1": "moderate", "2": "strict"}),
+    "time_range": one_of("day", "week", "month", "year"),
+    "safesearch": one_of("off", "moderate", "strict", false="off", **{"0": "off", "1": "moderate", "2": "strict"}),
     "read_top": Parameter(
         "integer", "Also read this many top hits (0-5); 3 answers most questions", whole(0, MAX_READ_TOP)
     ),
-    "format": one_of("", "markdown", "json", text="markdown", md="markdown"),
+    "format": one_of("markdown", "json", text="markdown", md="markdown"),
     "max_chars": Parameter("integer", "Size limit of the reply, 500 or more", reply_size),
 }
 VIEW_PARAMETERS = {
@@ -3435,7 +3447,7 @@ ALIASES = {
 
 def hit_markdown(position: int, record: Json) -> str:
     score = "" if record["score"] is None else f"score {record['score']:g}"
-    facts = "; ".join(filter(None, [record.get("published"), clip(", ".join(record["engines"]), 40), score]))
+    facts = joining("; ", record.get("published", ""), clip(", ".join(record["engines"]), 40), score)
     title, url = f"{position}. {literal(record['title']) or '(no title)'}", record["url"]
     snippet = clip(record["snippet"], max(80, HIT_CHARS - len(title + url + facts)))
     details = [f"{name}: {record[name]}" for name in DETAILS if name in record]
@@ -3443,7 +3455,7 @@ def hit_markdown(position: int, record: Json) -> str:
     lines.append("; ".join(each if re.fullmatch(r"\w+: http\S+", each) else escape_inline(each) for each in details))
     if "error" in record:
         lines.append(f"[Not read: {record['error']}]")
-    return "\n".join(filter(None, lines)) + (f"\n\n{record['content']}" if "content" in record else "")
+    return joining("\n", *lines) + (f"\n\n{record['content']}" if "content" in record else "")
 
 
 def search_reply(data: Json, args: Arguments) -> Reply:
@@ -3454,7 +3466,7 @@ def search_reply(data: Json, args: Arguments) -> Reply:
         f"{label}: {escape_inline(' | '.join(data[name]))}" for name, label in labels.items() if name in data
     )
     hits = [hit_markdown(position, record) for position, record in enumerate(data["results"], 1)]
-    return Reply("\n\n".join(filter(None, [extras, *hits, "\n".join(f"[{note}]" for note in data["notes"])])), data)
+    return Reply(joining("\n\n", extras, *hits, "\n".join(f"[{note}]" for note in data["notes"])), data)
 
 
 def paging_note(count: int, wanted: int, total: int, page: int) -> str:
@@ -3686,11 +3698,6 @@ def parse_arguments(tool: Tool, given: Mapping[str, Json], max_chars: int) -> Ar
     if (required := next(iter(tool.parameters))) not in args:
         raise BadArgument(" ".join([f"{required} is required.", *notes]))
     return args | {"notes": notes}
-
-
-def sound(text: str) -> str:
-    """One lone surrogate in a reply would end a stdio server."""
-    return text.encode("utf-8", "replace").decode()
 
 
 async def call(app: App, tool: Tool, given: Mapping[str, Json], progress: Progress) -> Reply:
