@@ -1,7 +1,7 @@
 #!/usr/bin/env -S uv run --script
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["mcp>=2.2,<3", "httpx>=0.28.1", "lxml>=6"]
+# dependencies = ["mcp>=2.2,<3", "httpx>=0.28.1,<1", "httpcore>=1.0.9,<2", "anyio>=4.10,<5", "lxml>=6"]
 # ///
 """An MCP server that searches through your own SearXNG and reads URLs as Markdown.
 
@@ -2007,7 +2007,7 @@ DECLARED_CHARSET = re.compile(
         \s*=\s*["']?\s*([\w:.-]+)""",
     re.I | re.S | re.X,
 )
-FRONT_MATTER = re.compile(r"---\r?\n(?:[\w-]+:.*\n(?:[ \t-].+\n)*){1,50}---\s*\n")
+FRONT_MATTER = re.compile(r"---\r?\n(?=[\w-]++:)(?:(?!---)[\w \t-].*+\n)++---[ \t\r]*+(?:\n|\Z)")
 TAG_CHARACTERS = re.compile("[\U000e0000-\U000e007f]+")  # text that models read and people don't see
 MARKDOWN_PATH = re.compile(r"\.(?:md|markdown|mdx)$", re.I)
 # What stands in for a page: the whole of its title, or else a phrase in its few words.

@@ -838,6 +838,12 @@ async def test_body_is_read_as_it_declares_itself(world, call, body, type, expec
     assert world.site.requests[0].headers["accept"].startswith("text/markdown")
 
 
+async def test_front_matter_that_never_closes_is_text(world, call):
+    markdown = "---\na: b\n" + "-a: b\n" * 40 + "\nbody"
+    world.site.serve("/", markdown, type="text/markdown")
+    assert body_of(await call.ok("read_url", url="http://site.example/")) == markdown
+
+
 def pdf(*pages):
     streams = [f"BT /F1 12 Tf 20 700 Td ({text}) Tj ET" if text else "" for text in pages]
     kids = " ".join(f"{4 + 2 * index} 0 R" for index in range(len(pages)))
