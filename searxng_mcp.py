@@ -30,7 +30,6 @@ import base64
 import codecs
 import copy
 import difflib
-import gc
 import hmac
 import importlib.util
 import io
@@ -1452,20 +1451,73 @@ def tree_to_markdown(tree: Tree, url: str, *, full_page: bool = False) -> str:
     return "\n\n".join(block for node in nodes for block in writer.blocks(node, []))
 
 
-def without_collection(work: Callable[..., T], *arguments: Any) -> T:
-    """For work that makes many objects and no cycles. Sweeping those would stall every thread, and free nothing."""
-    if not gc.isenabled():
-        return work(*arguments)
-    gc.disable()
-    try:
-        return work(*arguments)
-    finally:
-        gc.enable()
+Span = tuple[int, int]
+REFRESH = re.compile(r"""\s*([0-5]?)(?:\.\d*)?\s*[;,]\s*(?:url\s*=\s*)?["']?(.+?)["']?\s*""", re.I)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a page states about itself, as plain text."""
+
+    title: str = ""
+    author: str = ""
+    published: str = ""
+    price: str = ""
+    next_page: str = ""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A term with its definition, like an option or a row in a table of functions."""
+
+    term: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A page as Markdown. Offsets count characters of the Markdown."""
+
+    markdown: str
+    facts: Facts
+    has_text: bool  # before the main content was selected
+    refresh: str  # the URL to which a <meta refresh> sends the reader at once
+    anchors: Mapping[str, int] = field(default_factory=dict)  # where the element with each id begins
+    omitted: frozenset[str] = frozenset()  # the ids of text that was left out
+    entries: Sequence[Entry] = ()
+
+
+def refresh_target(tree: Tree, url: str) -> str:
+    """Where a <meta refresh> sends the reader at once. A later one is a reload or a time-out."""
+    match = REFRESH.fullmatch(tree.meta.get("refresh", "")[:MAX_URL_CHARS])
+    if not match or (match[1] not in ("", "0", "1") and tree.root.prose > LITTLE_TEXT * 3):
+        return ""
+    target = absolute(absolute(url, tree.meta.get("<base>", "")), match[2]).partition("#")[0]
+    return target if target.startswith("http") and target != url else ""
+
+
+def convert_html(html: str, url: str, *, full_page: bool = False, without: frozenset[str] = frozenset()) -> Conversion:
+    """`without` names classes whose elements are left out."""
+    tree = parse_html(html)
+    if without:
+        prune(tree.root, lambda node, *_: without & set(node.attrs.get("class", "").split()), [], inline=True)
+    title = one_line(tree.meta.get("<title>", "")) or one_line(tree.meta.get("og:title", ""))
+    has_text, refresh = tree.root.size > 0, refresh_target(tree, url)
+    return Conversion(tree_to_markdown(tree, url, full_page=full_page), Facts(title, *byline(tree)), has_text, refresh)
+
+
+def json_ld_facts(scripts: Iterable[str]) -> Facts:
+    """What these JSON-LD texts state about their page."""
+    tree = Tree(Node("html", NO_ATTRS, []), 0)
+    for script in scripts:
+        tree.add_records(script)
+    return Facts("", *byline(tree))
 
 
 def html_to_markdown(html: str, url: str = "") -> str:
     """The main content of a page as CommonMark, with its links made absolute against `url`."""
-    return without_collection(lambda: tree_to_markdown(parse_html(html), url))
+    return convert_html(html, url).markdown
 
 
 def stated(value: Json) -> str:
@@ -1518,8 +1570,6 @@ IDEOGRAPHS, UNSPACED, ABJADS = "\u3040-\u9fff", "\u0e00-\u109f\u1780-\u17ff", "\
 PASSAGE_CHARS = 1_000
 MAX_QUERY_GRAMS = 400  # each is a pass over the page
 SIGNATURE_LEVEL = 7
-
-Span = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -2075,11 +2125,10 @@ def markdown_page(url: str, reader: str, markdown: str, title: str = "") -> Page
     return Page(url, reader, document, title or next((heading.title for heading in document.headings), ""))
 
 
-def html_page(url: str, reader: str, tree: Tree, *, full_page: bool = False) -> Page:
-    document = Document(tree_to_markdown(tree, url, full_page=full_page))
+def html_page(url: str, reader: str, conversion: Conversion) -> Page:
+    document, facts = Document(conversion.markdown), conversion.facts
     heading = document.headings[0].title if document.headings else ""
-    titles = [tree.meta.get("<title>", ""), tree.meta.get("og:title", ""), heading]
-    return Page(url, reader, document, next(filter(None, map(one_line, titles)), ""), *byline(tree))
+    return Page(url, reader, document, facts.title or heading, facts.author, facts.published)
 
 
 def pdf_page(url: str, reader: str, body: bytes) -> Page:
@@ -2527,9 +2576,7 @@ class Workers:
         return await asyncio.get_running_loop().run_in_executor(self.lanes[lane], work, *arguments)
 
     async def convert(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
-        if size > 2_000_000:
-            return await self.run("large", without_collection, work, *arguments)
-        return await self.run("small", work, *arguments)
+        return await self.run("large" if size > 2_000_000 else "small", work, *arguments)
 
     def close(self) -> None:
         for lane in self.lanes.values():
@@ -2967,7 +3014,7 @@ def post_author(post: Json) -> tuple[str, str]:
 
 
 def post_body(post: Json, url: str) -> str:
-    return nested(tree_to_markdown(parse_html(post["body"]), url, full_page=True))
+    return nested(convert_html(post["body"], url, full_page=True).markdown)
 
 
 def format_answer(answer: Json, site: str, linked: str) -> str:
@@ -2993,11 +3040,10 @@ def format_question(question: Json, answers: list[Json], cut: bool, site: str, l
 
 
 def format_article(response: Response, site: str) -> Page:
-    tree = parse_html(response.text())
-    prune(tree.root, lambda node, *_: WIKIPEDIA_CLUTTER & set(node.attrs.get("class", "").split()), [], inline=True)
-    title = one_line(tree.meta["<title>"])
+    article = convert_html(response.text(), f"https://{site}/wiki/", full_page=True, without=WIKIPEDIA_CLUTTER)
+    title = article.facts.title
     url = f"https://{site}/wiki/{quote(title.replace(' ', '_'), safe='/:(),')}"
-    return Page(url, "wikipedia", Document(tree_to_markdown(tree, url, full_page=True)), title)
+    return Page(url, "wikipedia", Document(article.markdown), title)
 
 
 def format_abstract(response: Response, paper: str) -> Page:
@@ -3018,10 +3064,9 @@ def format_abstract(response: Response, paper: str) -> Page:
 
 
 def format_paper(response: Response, paper: str) -> Page:
-    tree = parse_html(response.text())
-    articles = (each for each in tree.root.descendants() if "ltx_document" in each.names())
-    tree.root = next(articles, tree.root)
-    return checked(html_page(f"https://arxiv.org/html/{paper}", "arxiv", tree, full_page=True))
+    html, url = response.text(), f"https://arxiv.org/html/{paper}"
+    article = html[max(html.find("<article"), 0) :].partition("</article>")[0]
+    return checked(html_page(url, "arxiv", convert_html(article, url, full_page=True)))
 
 
 def is_pdf(response: Response) -> bool:
@@ -3165,7 +3210,6 @@ TOKEN_LIKE = re.compile(
     r"|/(?:\w+[-_])?(?:activate|confirm|invite|magic|reset|s|secret|share|token|unsubscribe|verify)(?:[-_]\w+)?/[^/]",
     re.I,
 )
-REFRESH = re.compile(r"""\s*([0-5]?)(?:\.\d*)?\s*[;,]\s*(?:url\s*=\s*)?["']?(.+?)["']?\s*""", re.I)
 # The statuses that are about the reader and not the page, and the rest that follows without a Retry-After.
 READER_OUTAGES = {
     401: ("it wants a valid API key", 600),
@@ -3193,17 +3237,6 @@ def looks_public(url: httpx.URL) -> bool:
     return harmless and not any(map(looks_random, parts))
 
 
-def refresh_target(tree: Tree, url: httpx.URL) -> httpx.URL | None:
-    """Where a <meta refresh> sends the reader at once. A later one is a reload or a time-out."""
-    match = REFRESH.fullmatch(tree.meta.get("refresh", "")[:MAX_URL_CHARS])
-    if not match or (match[1] not in ("", "0", "1") and tree.root.prose > LITTLE_TEXT * 3):
-        return None
-    with suppress(Failure):  # it may open an app
-        target = redirect_target(url, absolute(absolute(str(url), tree.meta.get("<base>", "")), match[2]) or "app:")
-        return None if (target := target.copy_with(fragment=None)) == url.copy_with(fragment=None) else target
-    return None
-
-
 def local_page(response: Response, full_page: bool) -> Page | httpx.URL:
     """The page in a download, or the URL that it sends the reader on to."""
     url, text, kind = shown(response.url.copy_with(fragment=None)), response.text(), response.content_type
@@ -3211,11 +3244,11 @@ def local_page(response: Response, full_page: bool) -> Page | httpx.URL:
     is_html = "html" in kind or (unlabelled and re.match(r"\s*<(?:!doctype html|html|head|body)", text, re.I))
     if not is_html or (not text[:1000].lstrip().startswith("<") and "\0" in text[:1000]):
         return text_page(url, "local", text, kind)
-    tree = parse_html(text)
-    if target := refresh_target(tree, response.url):
-        return target
-    has_text, page = tree.root.size > 0, html_page(url, "local", tree, full_page=full_page)
-    if has_text and not full_page and not page.document.text:
+    conversion = convert_html(text, url, full_page=full_page)
+    if conversion.refresh:
+        return redirect_target(response.url, conversion.refresh)
+    page = html_page(url, "local", conversion)
+    if conversion.has_text and not full_page and not page.document.text:
         raise Failure("the page has no content, so a script may fill it in; full_page=true shows its navigation")
     return checked(page)
 
@@ -3970,8 +4003,7 @@ def run(given: Arguments, environ: Mapping[str, str]) -> int:
         raise BadArgument(str(error)) from None
     if command:
         return asyncio.run(run_command(config, command, given))
-    server = without_collection(create_server, config)  # which imports the SDK
-    gc.freeze()
+    server = create_server(config)
     if settings:
         serve_http(server, settings)
     else:
@@ -3983,10 +4015,6 @@ def run(given: Arguments, environ: Mapping[str, str]) -> int:
 def main() -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
-    gc.set_threshold(10_000, 3, 3)  # most pages are converted between two collections, and full ones stay frequent
-    if not importlib.util.find_spec("sniffio"):  # httpcore would search the disk for it four times a request
-        sys.modules["sniffio"] = None  # type: ignore[assignment]
-    sys.setswitchinterval(0.001)  # the event loop gets its turn soon while a thread converts a page
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="\n")
     try:

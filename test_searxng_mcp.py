@@ -59,12 +59,12 @@ class Request:
         return dict(parse_qsl(self.body.decode() or self.target.partition("?")[2]))
 
 
-def reply(body="", status=200, type="text/html", **headers):
+def reply(body="", status=200, kind="text/html", **headers):
     """The bytes of an HTTP response. A dict or a list is sent as JSON."""
     if isinstance(body, dict | list):
-        body, type = json.dumps(body), "application/json"
+        body, kind = json.dumps(body), "application/json"
     body = body.encode() if isinstance(body, str) else body
-    headers = {"content_type": type, "content_length": len(body), **headers}
+    headers = {"content_type": kind, "content_length": len(body), **headers}
     lines = [f"{name.replace('_', '-')}: {value}\r\n" for name, value in headers.items() if value is not None]
     return f"HTTP/1.1 {status} Stub\r\n{''.join(lines)}\r\n".encode() + body
 
@@ -802,7 +802,7 @@ def test_question_with_no_match_gives_the_outline():
 
 
 async def test_views_share_one_download_and_a_fragment_says_that_it_chose(world, call):
-    world.site.serve("/a.md", MANUAL, type="text/plain")
+    world.site.serve("/a.md", MANUAL, kind="text/plain")
     assert "#fragment" in await call.ok("read_url", url="http://site.example/a.md#usage")
     assert "Groups runs" in await call.ok("read_url", url="http://site.example/a.md#usage", query="groups")
     assert body_of(await call.ok("read_url", url="http://site.example/a.md", paragraph_range="1")) == "# Manual"
@@ -815,7 +815,7 @@ async def test_views_share_one_download_and_a_fragment_says_that_it_chose(world,
 
 
 @cases(
-    ("body", "type", "expected"),
+    ("body", "kind", "expected"),
     [
         ("<p>潮汐①".encode("cp932"), "text/html; charset=Shift_JIS", "潮汐①"),
         ('<title>я</title><meta charset="windows-1251"><p>Прилив'.encode("cp1251"), "text/html", "Прилив"),
@@ -832,15 +832,15 @@ async def test_views_share_one_download_and_a_fragment_says_that_it_chose(world,
         (b"---\ntitle: T\n---\n\n# Offered", "text/markdown", "# Offered"),
     ],
 )
-async def test_body_is_read_as_it_declares_itself(world, call, body, type, expected):
-    world.site.serve("/", body, type=type)
+async def test_body_is_read_as_it_declares_itself(world, call, body, kind, expected):
+    world.site.serve("/", body, kind=kind)
     assert body_of(await call.ok("read_url", url="http://site.example/")) == expected
     assert world.site.requests[0].headers["accept"].startswith("text/markdown")
 
 
 async def test_front_matter_that_never_closes_is_text(world, call):
     markdown = "---\na: b\n" + "-a: b\n" * 40 + "\nbody"
-    world.site.serve("/", markdown, type="text/markdown")
+    world.site.serve("/", markdown, kind="text/markdown")
     assert body_of(await call.ok("read_url", url="http://site.example/")) == markdown
 
 
@@ -860,14 +860,14 @@ LOCK = f"/Encrypt<</Filter/Standard/V 1/R 2/P -1/O({'o' * 32})/U({'u' * 32})>>/I
 
 
 async def test_pdfs_are_read_at_once_with_a_heading_for_each_page(world, call):
-    world.site.serve("*", pdf("First", "# Second"), type="application/octet-stream")
+    world.site.serve("*", pdf("First", "# Second"), kind="application/octet-stream")
     text = await call.ok("read_urls", urls=[f"http://site.example/{n}" for n in range(10)], section="page 2")
     assert text.count("## Page 2\n\n\\# Second") == 10
     assert "First" not in text
 
 
 @cases(
-    ("body", "type", "cause"),
+    ("body", "kind", "cause"),
     [
         (pdf(""), "application/pdf", "OCR"),
         (pdf("a")[:60], "application/pdf", "cut off"),
@@ -885,8 +885,8 @@ async def test_pdfs_are_read_at_once_with_a_heading_for_each_page(world, call):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-async def test_what_is_not_a_page_is_refused_with_its_cause(world, call, body, type, cause):
-    world.site.serve("/", body, type=type)
+async def test_what_is_not_a_page_is_refused_with_its_cause(world, call, body, kind, cause):
+    world.site.serve("/", body, kind=kind)
     assert cause in await call.error("read_url", url="http://site.example/")
 
 
@@ -1317,8 +1317,8 @@ async def test_pull_request_has_its_reviews_in_order_and_says_when_it_is_cut(wor
 
 
 async def test_github_readme_and_files_are_read_raw(world, call):
-    world.api.serve("/repos/o/r.js/readme", "# Read me", type="application/vnd.github.raw+json")
-    world.api.serve("/o/r/feature/x/a.py", "# comment\n", type="text/plain")
+    world.api.serve("/repos/o/r.js/readme", "# Read me", kind="application/vnd.github.raw+json")
+    world.api.serve("/o/r/feature/x/a.py", "# comment\n", kind="text/plain")
     assert body_of(await call.ok("read_url", url="https://github.com/o/r.js")) == "# Read me"
     assert (
         body_of(await call.ok("read_url", url="https://github.com/o/r/blob/feature/x/a.py?plain=1#L1")) == "# comment\n"
@@ -1332,7 +1332,7 @@ async def test_answers_come_accepted_first_and_then_by_votes(world, call, path):
         first = request.form["page"] == "1"
         scores = [(7, 9), (8, 5)] if first else [(9, 1)]
         items = [
-            {"answer_id": id, "score": score, "is_accepted": id == 9, "body": f"<h1>A{id}</h1>"} for id, score in scores
+            {"answer_id": n, "score": score, "is_accepted": n == 9, "body": f"<h1>A{n}</h1>"} for n, score in scores
         ]
         return reply(gzip.compress(json.dumps({"items": items, "has_more": first}).encode()), content_encoding="gzip")
 
@@ -1369,7 +1369,7 @@ async def test_arxiv_gives_the_abstract_or_the_best_full_text(world, call):
     tags = {"title": "Friction", "author": "Lee, Ann", "date": "2024/01/15", "abstract": "We fit $x_1$."}
     world.api.serve("/abs/math/0309136", "".join(f'<meta name="citation_{k}" content="{v}">' for k, v in tags.items()))
     world.api.serve("/html/2401.00001v2", f'<p>Banner</p><article class="ltx_document">{ARTICLE}</article>')
-    world.api.serve("/pdf/2401.00002", pdf("Only PDF"), type="application/pdf")
+    world.api.serve("/pdf/2401.00002", pdf("Only PDF"), kind="application/pdf")
     text = await call.ok("read_url", url="arxiv.org/abs/math.GT/0309136")
     assert "Author: Lee, Ann | Published: 2024-01-15" in text
     assert text.endswith("We fit $x_1$.\n\n- Full text: https://arxiv.org/pdf/math/0309136")

@@ -69,10 +69,10 @@ async def interfaces(world: World, stack: AsyncExitStack) -> None:
     html = stubs.RESULT_PAGE.replace("<article", stubs.RESULT_PAGE.partition('"urls">')[2][:-6] * 7 + "<article")
     world.searxng.serve("/search", lambda request: reply("", 403) if "format" in request.form else reply(html))
     await row("Search, from the HTML page", "search", lambda n: {"query": f"tide {n}"})
-    world.api.serve("/page", stubs.pdf(*[") Tj 0 -14 Td (".join([PROSE[:90]] * 45)] * 40), type="application/pdf")
+    world.api.serve("/page", stubs.pdf(*[") Tj 0 -14 Td (".join([PROSE[:90]] * 45)] * 40), kind="application/pdf")
     await row("PDF of 40 pages", "read_url", lambda n: {"url": f"{page}?{n}"})
     for label, size in SIZES.items():
-        world.api.serve("/page", json.dumps([PROSE] * (size // len(PROSE)), indent=1), type="application/json")
+        world.api.serve("/page", json.dumps([PROSE] * (size // len(PROSE)), indent=1), kind="application/json")
         await row(f"JSON or text, {label}", "read_url", lambda n: {"url": f"{page}?{n}"}, size)
         world.api.serve("/page", large_page(size))
         await row(f"HTML, {label}", "read_url", lambda n: {"url": f"{page}?{n}"}, size)

@@ -128,7 +128,7 @@ async def main(split: str, folder: str) -> None:
     samples = everything[:: len(everything) // PAGES][:PAGES]
     async with aclosing(await Stub().start()) as stub:
         for each in samples:
-            stub.serve(f"/{each.name}", each.html, type="text/html; charset=utf-8")
+            stub.serve(f"/{each.name}", each.html, kind="text/html; charset=utf-8")
         texts = [" ".join(each.truth.split()) for each in samples]
         hits = [
             hit(0, url=f"{stub.url}/{samples[n].name}", title=texts[n][:60], content=texts[n][60:320])
