@@ -3,21 +3,24 @@
 # requires-python = ">=3.11"
 # dependencies = ["mcp>=2.2,<3", "httpx>=0.28.1,<1", "httpcore>=1.0.9,<2", "anyio>=4.10,<5", "lxml>=6"]
 # ///
-"""An MCP server that searches through your own SearXNG and reads URLs as Markdown.
+"""Search through SearXNG and read URLs as Markdown: as an MCP server, as a command, or as three Python functions.
 
-The sections, in order. Each uses only names from those above it, and those above the cache are pure.
+The sections, in order. Each uses only names from those above it, and those above Scheduling are pure.
 
-    Config            the settings, and the parsers that they share with tool arguments
     Errors            the failures that become an error result or an exit status
+    Settings          what the environment sets, and the parsers that it shares with tool arguments
+    Requests          each tool's parameters, from which its schema, flags and function are made
     HTML to Markdown  parse a page, select its main content, write CommonMark
-    Page views        outline, section, paragraphs, passages for a question, paging
-    Downloads         from bytes to a page: charsets, text, PDF, and what only looks like a page
-    Cache             shared work, a cache bounded by size and age, services at rest
+    Documents         a page's text with its headings and passages, and their ranking
+    Page views        section, deep link, outline, passages, exact matches, paging
+    Converters        from bytes to a page: HTML, Markdown, text, PDF, office files, notebooks, feeds
+    Scheduling        the first N that succeed, the cache, and worker processes
     Guarded HTTP      every request: address guard, proxies, redirects, size limit
-    SearXNG           queries, replies in JSON and HTML, failover
-    Site handlers     GitHub, Stack Exchange, Wikipedia, arXiv
-    Reader tiers      markdown.new, Jina and the local reader, and the race between them
-    Tools             the table of tools and parameters, and their replies
+    SearXNG           queries, replies in JSON and HTML, failover, the embedded instance
+    Sources           GitHub, Stack Exchange, Wikipedia, arXiv, markdown.new, Jina and the local reader
+    Reader            which URLs may leave the machine, and the race between sources
+    Replies           search results and batches, fitted to their budget
+    Tools             the three tools, and their form as Python functions
     Transports        stdio and Streamable HTTP
     Command line      search, read, check and main()
 """
@@ -32,39 +35,57 @@ import copy
 import difflib
 import hmac
 import importlib.util
+import inspect
 import io
 import json
 import logging
 import math
 import os
+import pickle
 import re
+import secrets
 import signal
 import socket
 import ssl
+import subprocess
 import sys
+import threading
 import time
 import traceback
 import unicodedata
 import zlib
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime, timedelta
 from email.utils import mktime_tz, parsedate_tz
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from heapq import nlargest
 from html import escape as escape_html
 from html import unescape
 from http.client import responses
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
-from itertools import accumulate, chain, islice, pairwise, repeat, zip_longest
-from operator import itemgetter
+from itertools import accumulate, chain, count, islice, pairwise, repeat, zip_longest
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import (
+    IO,
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypeVar,
+    cast,
+    get_args,
+    get_type_hints,
+)
 from urllib.parse import quote, unquote, urlencode, urljoin
+from weakref import WeakValueDictionary
 
 import anyio
 import httpcore
@@ -75,105 +96,194 @@ if TYPE_CHECKING:  # the SDK takes longer to import than a whole read from the c
     from mcp.server import Server
     from starlette.types import ASGIApp, Receive, Scope, Send
 
+__all__ = ["Failure", "Tools", "html_to_markdown", "main", "read_url", "read_urls", "search"]
 __version__ = "0.1.0"
 
+K = TypeVar("K")
+P = ParamSpec("P")
 T = TypeVar("T")
-Settings = TypeVar("Settings", "Config", "HttpConfig")
-Json = Any
-Network = IPv4Network | IPv6Network
+Json = Any  # only at the edge where it comes in or goes out
+
+log = logging.getLogger("searxng_mcp")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Config
+# Errors
+#
+# For later sections: all of them.
+# ---------------------------------------------------------------------------------------------------------------------
+
+
+class Failure(Exception):
+    """An expected failure. Its message gives the cause and what to do, and holds no secret."""
+
+
+class Conclusive(Failure):
+    """The answer is no, and no other instance or reader should be asked."""
+
+
+class BadArgument(Conclusive):
+    """The caller's mistake."""
+
+
+class Unfinished(Failure):
+    """The work was stopped before it came to anything."""
+
+
+class Refused(Failure):
+    """A service's 403 or 5xx that may be about this one page, unless it keeps coming."""
+
+
+class Unavailable(Failure):
+    """A whole service is failing, not one page, so it should be left alone for a while."""
+
+    def __init__(self, message: str, rest_seconds: float = 60) -> None:
+        super().__init__(message)
+        self.rest_seconds = rest_seconds
+
+
+class Unreachable(Unavailable):
+    """No connection could be made to a service."""
+
+
+class Banned(Unavailable, Conclusive):
+    """A service has told us to stay away, and takes a further request by any route for an attack."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, rest_seconds=600)
+
+
+def as_failure(error: Exception) -> Failure:
+    """A bug becomes a failure too, so that it doesn't take down the rest of a batch."""
+    if isinstance(error, Failure):
+        return copy.copy(error)  # without the traceback, whose frames would keep whole downloads alive
+    name = type(error).__name__
+    log.error("%s at\n%s", name, "".join(traceback.format_tb(error.__traceback__)))  # its message may hold a URL
+    return Failure(f"searxng-mcp met an internal error ({name}); its log has the place")
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Settings
+#
+# For later sections: the limits, the parsers, Config, HttpConfig, read_settings.
 # ---------------------------------------------------------------------------------------------------------------------
 
 MAX_QUERY_CHARS = 2_000
 MAX_URL_CHARS = 8_192
-MAX_URLS = 10
-MAX_REDIRECTS = 10
-MIN_REPLY_CHARS, MAX_REPLY_CHARS = 500, 1_000_000
-MAX_CACHE_BYTES = 64_000_000
 MAX_CALL_SECONDS = 50  # clients give up at 60
 READER_NAMES = ("markdown.new", "jina", "local")
 TOOL_NAMES = ("search", "read_url", "read_urls", "web_search", "search_news", "search_and_read", "get_content", "fetch")
-
 ENCODED_PASSWORD = "with any comma, slash, ? or # in its password percent-encoded"
 
+Network = IPv4Network | IPv6Network
+Settings = TypeVar("Settings", "Config", "HttpConfig")
 # A parser takes a value as a person or a model gave it. Its ValueError completes the sentence "NAME takes ...".
 Parser = Callable[[Json], Any]
 
 
-def sound(text: str) -> str:
+def replace_surrogates(text: str) -> str:
     """One lone surrogate would fail a request, or end a stdio server in a reply."""
     return text.encode("utf-8", "replace").decode()
 
 
 def text_of(value: Json, most: int = MAX_QUERY_CHARS) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float) or len(str(value)) > most:
+    is_scalar = isinstance(value, str | int | float) and not isinstance(value, bool)
+    if not is_scalar or len(str(value)) > most:
         raise ValueError(f"text of at most {most:,} characters")
-    return sound(str(value)).strip()
+    return replace_surrogates(str(value)).strip()
 
 
-def whole(least: int, most: int) -> Parser:
-    def parse(value: Json) -> int:
-        digits = re.fullmatch(r"\+?(\d{1,12}|\d{1,3}(?:[,_]\d{3}){1,3})(?:\.0{1,2})?", str(value).strip())
-        if not digits or not least <= (result := int(re.sub("[,_]", "", digits[1]))) <= most:
-            raise ValueError(f"a whole number from {least:,} to {most:,}")
-        return result
+def matching(pattern: str, description: str) -> Parser:
+    def parse(value: Json) -> str:
+        text = str(value).strip()
+        if not re.fullmatch(pattern, text):
+            raise ValueError(description)
+        return text
 
     return parse
 
 
-def seconds(value: Json, *, per_second: int = 1, zero: bool = False) -> float:
-    if not re.fullmatch(r"\d{0,9}\.?\d{1,9}", value) or not (zero or float(value)):
-        raise ValueError(f"a number of {'milli' * (per_second > 1)}seconds{'' if zero else ' above 0'}")
-    return float(value) / per_second
+def whole(least: int, most: int) -> Parser:
+    def parse(value: Json) -> int:
+        digits = re.sub(r"[,_](?=\d{3}\b)|\.00?$", "", str(value).strip())  # as in 20,000 and 2.0
+        if not re.fullmatch(r"\+?\d{1,12}", digits) or not least <= int(digits) <= most:
+            raise ValueError(f"a whole number from {least:,} to {most:,}")
+        return int(digits)
+
+    return parse
+
+
+def seconds(value: str) -> float:
+    if not re.fullmatch(r"\d{0,9}\.?\d{1,9}", value):
+        raise ValueError("a number")
+    return float(value)
+
+
+def timeout(value: str) -> float:
+    if not seconds(value):
+        raise ValueError("a number above 0")
+    return seconds(value)
+
+
+def timeout_in_ms(value: str) -> float:
+    return timeout(value) / 1000
 
 
 def choice(*names: str, **spellings: str) -> Parser:
+    """`spellings` gives a name the pattern of the other ways in which it is written."""
+
     def parse(value: Json) -> str:
-        name = str(value).strip().lower()
-        if (name := spellings.get(name, name)) not in names:
-            raise ValueError(f"one of {', '.join(names)}")
-        return name
+        for name in names:
+            if re.fullmatch(f"{re.escape(name)}|{spellings.get(name, name)}", str(value).strip(), re.I):
+                return name
+        raise ValueError(f"one of {', '.join(names)}")
 
     return parse
 
 
 def boolean(value: Json) -> bool:
-    if (word := str(value).strip().lower()) not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
-        raise ValueError("true or false")
-    return word in ("true", "1", "yes", "on")
+    return bool(choice("true", "false", true="1|yes|on", false="0|no|off")(value) == "true")
 
 
-def several(parse_item: Parser, separator: str = ",") -> Parser:
+def several(parse_item: Parser, separator: str = ",", most: int = 1000) -> Parser:
+    """For a list, a JSON array as text, or items between separators."""
+
     def parse(value: Json) -> tuple[Any, ...]:
-        if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]]""", value):
-            try:
-                value = json.loads(value if '"' in value else value.replace("'", '"'))
-            except (ValueError, RecursionError):
-                raise ValueError("a list, and this is not a valid JSON array") from None
-        items = value if isinstance(value, list) else re.split(separator, value) if isinstance(value, str) else [value]
-        return tuple(dict.fromkeys(parse_item(item) for item in items if item is not None and str(item).strip()))
+        if not isinstance(value, list | tuple):
+            value = split_list(text_of(value, 100_000), separator)
+        items = dict.fromkeys(parse_item(item) for item in value if item is not None and str(item).strip())
+        if len(items) > most:
+            raise ValueError(f"a list of at most {most:,}")
+        return tuple(items)
 
     return parse
 
 
-def http_url(value: str, schemes: tuple[str, ...] = ("http", "https")) -> httpx.URL:
+def split_list(text: str, separator: str) -> Json:
+    if not re.match(r"""\[\s*["'\]]""", text):
+        return re.split(separator, text)
+    if '"' not in text:
+        text = text.replace("'", '"')  # as Python prints a list
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise ValueError("a list, and this is not a valid JSON array") from None
+
+
+def http_url(text: str, schemes: Sequence[str] = ("http", "https")) -> httpx.URL:
+    if "://" not in text:
+        text = f"http://{text}"
     with suppress(httpx.InvalidURL, ValueError):
-        url = httpx.URL(value.strip() if "://" in value else f"http://{value.strip()}")
+        url = httpx.URL(text)
         if url.scheme in schemes and url.host and "%" not in url.host and 0 < (url.port or 1) < 65536:
             return url
-    raise ValueError(f"a URL that starts with {' or '.join(f'{scheme}://' for scheme in schemes)} and names a host")
+    raise ValueError(f"a URL that starts with {':// or '.join(schemes)}:// and names a host, {ENCODED_PASSWORD}")
 
 
 def base_url(value: Json) -> httpx.URL:
     """A service's address, ending in a slash, and without the /search that people copy along with it."""
-    try:
-        url = http_url(text_of(value))
-    except ValueError as error:
-        raise ValueError(f"{error}, {ENCODED_PASSWORD}") from None
-    if "@" in f"{url.path}{url.query!r}{url.fragment}":
+    url = http_url(text_of(value))
+    if "@" in f"{url.raw_path!r}{url.fragment}":
         raise ValueError(f"a URL {ENCODED_PASSWORD}")
     path = url.raw_path.partition(b"?")[0].rstrip(b"/").removesuffix(b"/search")
     return url.copy_with(raw_path=path + b"/", fragment=None)
@@ -186,181 +296,316 @@ def proxy_url(value: str) -> httpx.URL:
     return url
 
 
-def header_value(value: Json) -> str:
-    if not isinstance(value, str | int) or not re.fullmatch(r"[ -~]*", str(value)):
-        raise ValueError("one line of ASCII text")
-    return str(value).strip()
-
-
-def header_object(value: str) -> dict[str, str]:
+def header_object(value: str) -> tuple[tuple[str, str], ...]:
     with suppress(ValueError, AttributeError):
-        headers = {name: header_value(text) for name, text in json.loads(value).items()}
-        if all(re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.A) for name in headers):
-            return headers
+        return tuple((header_name(name), header_value(text)) for name, text in json.loads(value).items())
     raise ValueError('a JSON object of HTTP headers, like {"X-Api-Key": "..."}')
 
 
 def network(value: Json) -> Network:
-    try:
+    with suppress(ValueError):
         return ip_network(text_of(value), strict=False)
-    except ValueError:
-        raise ValueError("networks in CIDR form, like 10.0.0.0/8") from None
+    raise ValueError("networks in CIDR form, like 10.0.0.0/8")
 
 
 def origin(value: Json) -> str:
-    if not re.fullmatch(r"[a-z][\w+.-]*://[^/\s*]+/?", text := text_of(value).lower()):
-        raise ValueError("origins, like https://chat.example.org")
-    return re.sub(r"^(https:.*):443$|^(http:.*):80$", r"\1\2", text.rstrip("/"))  # as browsers send it
-
-
-def exact_host(value: Json) -> str:
-    if "*" in (text := text_of(value)).removesuffix(":*"):
-        raise ValueError("whole host names, with no wildcard")
-    return text
+    """As browsers send it: in lower case, with no slash at its end and no default port."""
+    text = matching(r"[\w+.-]+://[^/\s*]+/?", "origins, like https://chat.example.org")(value)
+    return re.sub(r"^(https:.*):443$|^(http:.*):80$", r"\1\2", text.lower().rstrip("/"))
 
 
 def existing_path(value: str) -> str:
-    if not Path(value).exists():
+    path = Path(value).expanduser()
+    if not path.exists():
         raise ValueError("a path that exists")
-    return value
+    return str(path.absolute())
+
+
+header_name = matching(r"(?a)[\w!#$%&'*+.^`|~-]+", "a header's name")
+header_value = matching(r"[ -~]*", "one line of ASCII text")
+host_names = several(matching(r"[^*]*(?::\*)?", "whole host names, with no wildcard"))
+instance_urls = several(base_url)
+port_number = whole(0, 65535)
+reply_size = whole(500, 1_000_000)
+transport_name = choice("stdio", "http")
 
 
 async def resolve_name(host: str) -> list[str]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return [str(info[4][0]) for info in found]
+    found = await anyio.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return [address for *_, (address, _) in found]
 
 
 def setting(default: T, about: str, *, secret: bool = False, **names: Parser) -> T:
     """A field that the environment sets. The first name is ours and wins; a secret also reads from NAME_FILE."""
-    metadata = {"about": about, "names": names, "secret": secret}
-    return field(default_factory=lambda: default, repr=not secret, metadata=metadata)
-
-
-milliseconds = partial(seconds, per_second=1000)
-reply_size = whole(MIN_REPLY_CHARS, MAX_REPLY_CHARS)
+    return field(default=default, repr=not secret, metadata={"about": about, "names": names})
 
 
 @dataclass(frozen=True)
 class Config:
-    # fmt: off
     instances: tuple[httpx.URL, ...] = setting(
-        (httpx.URL("http://127.0.0.1:8888/"),), "SearXNG instances, tried in order", secret=True,
-        SEARXNG_URL=several(base_url), SEARXNG_BASE_URL=several(base_url))
-    search_headers: Mapping[str, str] = setting({}, "JSON headers for the first instance", secret=True,
-        SEARXNG_HEADERS=header_object, SEARXNG_HEADERS_JSON=header_object)
-    search_timeout_seconds: float = setting(25, "time for one instance to answer",
-        SEARXNG_TIMEOUT_SECONDS=seconds, SEARXNG_TIMEOUT_MS=milliseconds)
-    user_agent: str = setting(f"searxng-mcp/{__version__}", "sent with every request",
-        SEARXNG_USER_AGENT=header_value)
-    max_bytes: int = setting(25_000_000, "largest download, in bytes",
-        SEARXNG_MAX_CONTENT_BYTES=whole(1, 10**10))
-    readers: tuple[str, ...] = setting(READER_NAMES, "reader tiers, in order",
-        SEARXNG_MCP_READERS=several(choice(*READER_NAMES)))
-    read_timeout_seconds: float = setting(25, "time for one URL",
-        SEARXNG_MCP_READ_TIMEOUT_SECONDS=seconds, FETCH_TIMEOUT_MS=milliseconds)
-    max_parallel: int = setting(64, "downloads in flight",
-        SEARXNG_MCP_MAX_PARALLEL=whole(1, 10_000))
-    max_chars: int = setting(15_000, "default of max_chars",
-        SEARXNG_MCP_MAX_CHARS=reply_size, FETCH_MAX_BYTES=reply_size)
-    cache_seconds: float = setting(300, "life of cached results; 0 turns the cache off",
-        SEARXNG_MCP_CACHE_SECONDS=partial(seconds, zero=True))
-    allowed_networks: tuple[Network, ...] = setting((), "private CIDRs that may be read",
-        SEARXNG_MCP_ALLOW_NETWORKS=several(network))
-    tools: tuple[str, ...] = setting(TOOL_NAMES[:3], "tools to list",
-        SEARXNG_MCP_TOOLS=several(choice(*TOOL_NAMES)))
-    jina_key: str = setting("", "key for Jina Reader", secret=True,
-        JINA_API_KEY=header_value)
-    jina_url: httpx.URL = setting(httpx.URL("https://r.jina.ai/"), "address of Jina Reader",
-        SEARXNG_MCP_JINA_URL=base_url)
-    github_token: str = setting("", "token for GitHub's API", secret=True,
-        SEARXNG_MCP_GITHUB_TOKEN=header_value)
-    transport: str = setting("stdio", "stdio or http",
-        SEARXNG_MCP_TRANSPORT=choice("stdio", "http"), SEARXNG_TRANSPORT=choice("stdio", "http"))
-    http_proxy: httpx.URL | None = setting(None, "proxy for http URLs",
-        HTTP_PROXY=proxy_url, http_proxy=proxy_url, ALL_PROXY=proxy_url, all_proxy=proxy_url)
-    https_proxy: httpx.URL | None = setting(None, "proxy for https URLs",
-        HTTPS_PROXY=proxy_url, https_proxy=proxy_url, ALL_PROXY=proxy_url, all_proxy=proxy_url)
-    no_proxy: str = setting("", "hosts and CIDRs to reach directly",
-        NO_PROXY=str.lower, no_proxy=str.lower)
-    ca_file: str = setting("", "certificates to trust",
-        SSL_CERT_FILE=existing_path, REQUESTS_CA_BUNDLE=existing_path)
-    # fmt: on
+        (httpx.URL("http://127.0.0.1:8888/"),),
+        "SearXNG instances, tried in order",
+        secret=True,
+        SEARXNG_URL=instance_urls,
+        SEARXNG_BASE_URL=instance_urls,
+    )
+    search_headers: tuple[tuple[str, str], ...] = setting(
+        (),
+        "JSON headers for the first instance",
+        secret=True,
+        SEARXNG_HEADERS=header_object,
+        SEARXNG_HEADERS_JSON=header_object,
+    )
+    search_timeout_seconds: float = setting(
+        25, "time for one instance to answer", SEARXNG_TIMEOUT_SECONDS=timeout, SEARXNG_TIMEOUT_MS=timeout_in_ms
+    )
+    user_agent: str = setting(f"searxng-mcp/{__version__}", "sent with every request", SEARXNG_USER_AGENT=header_value)
+    max_bytes: int = setting(25_000_000, "largest download, in bytes", SEARXNG_MAX_CONTENT_BYTES=whole(1, 10**10))
+    readers: tuple[str, ...] = setting(
+        READER_NAMES, "reader tiers, in order", SEARXNG_MCP_READERS=several(choice(*READER_NAMES))
+    )
+    read_timeout_seconds: float = setting(
+        25, "time for one URL", SEARXNG_MCP_READ_TIMEOUT_SECONDS=timeout, FETCH_TIMEOUT_MS=timeout_in_ms
+    )
+    max_parallel: int = setting(64, "downloads in flight", SEARXNG_MCP_MAX_PARALLEL=whole(1, 10_000))
+    max_chars: int = setting(
+        15_000, "default of max_chars", SEARXNG_MCP_MAX_CHARS=reply_size, FETCH_MAX_BYTES=reply_size
+    )
+    cache_seconds: float = setting(
+        300, "life of cached results; 0 turns the cache off", SEARXNG_MCP_CACHE_SECONDS=seconds
+    )
+    allowed_networks: tuple[Network, ...] = setting(
+        (), "private CIDRs that may be read", SEARXNG_MCP_ALLOW_NETWORKS=several(network)
+    )
+    tools: tuple[str, ...] = setting(TOOL_NAMES[:3], "tools to list", SEARXNG_MCP_TOOLS=several(choice(*TOOL_NAMES)))
+    jina_key: str = setting("", "key for Jina Reader", secret=True, JINA_API_KEY=header_value)
+    jina_url: httpx.URL = setting(
+        httpx.URL("https://r.jina.ai/"), "address of Jina Reader", SEARXNG_MCP_JINA_URL=base_url
+    )
+    github_token: str = setting("", "token for GitHub's API", secret=True, SEARXNG_MCP_GITHUB_TOKEN=header_value)
+    transport: str = setting(
+        "stdio", "stdio or http", SEARXNG_MCP_TRANSPORT=transport_name, SEARXNG_TRANSPORT=transport_name
+    )
+    http_proxy: httpx.URL | None = setting(
+        None, "proxy for http", HTTP_PROXY=proxy_url, http_proxy=proxy_url, ALL_PROXY=proxy_url, all_proxy=proxy_url
+    )
+    https_proxy: httpx.URL | None = setting(
+        None, "proxy for https", HTTPS_PROXY=proxy_url, https_proxy=proxy_url, ALL_PROXY=proxy_url, all_proxy=proxy_url
+    )
+    no_proxy: str = setting("", "hosts and CIDRs to reach directly", NO_PROXY=str.lower, no_proxy=str.lower)
+    ca_file: str = setting("", "certificates to trust", SSL_CERT_FILE=existing_path, REQUESTS_CA_BUNDLE=existing_path)
 
     # Only code sets these, which is how tests and benchmarks keep everything on loopback.
     markdown_new_url: str = "https://markdown.new/"
     github_api_url: str = "https://api.github.com"
     github_raw_url: str = "https://raw.githubusercontent.com"
+    github_media_url: str = "https://media.githubusercontent.com/media"
     stack_exchange_url: str = "https://api.stackexchange.com/2.3"
     wikipedia_url: str = "https://{language}.wikipedia.org"
     arxiv_url: str = "https://arxiv.org"
-    head_start_seconds: float = 3  # that a reader, or a search hit, has before the next one starts beside it
+    head_start_seconds: float = 3  # that a reader has before the next one starts beside it
     resolve: Callable[[str], Awaitable[list[str]]] = resolve_name
-    backend: httpcore.AsyncNetworkBackend = field(default_factory=httpcore.AnyIOBackend)
+    backend: httpcore.AsyncNetworkBackend = field(default_factory=httpcore.AnyIOBackend, compare=False)
     clock: Callable[[], float] = time.monotonic
 
 
 @dataclass(frozen=True)
 class HttpConfig:
-    # fmt: off
-    host: str = setting("127.0.0.1", "address to listen on",
-        SEARXNG_MCP_HOST=str, SEARXNG_HOST=str, HTTP_BIND=str)
-    port: int = setting(3009, "port to listen on; 0 picks a free one",
-        SEARXNG_MCP_PORT=whole(0, 65535), SEARXNG_PORT=whole(0, 65535), HTTP_PORT=whole(0, 65535))
-    token: str = setting("", "bearer token that clients send", secret=True,
-        SEARXNG_MCP_TOKEN=header_value, HTTP_AUTH_TOKEN=header_value)
-    allowed_hosts: tuple[str, ...] = setting((), "Host names behind a proxy",
-        SEARXNG_MCP_ALLOWED_HOSTS=several(exact_host), HTTP_ALLOWED_HOSTS=several(exact_host))
-    allowed_origins: tuple[str, ...] = setting((), "origins of browser clients",
-        SEARXNG_MCP_ALLOWED_ORIGINS=several(origin), HTTP_ALLOWED_ORIGINS=several(origin))
-    sessions: bool = setting(False, "stateful HTTP with streamed progress",
-        SEARXNG_MCP_SESSIONS=boolean)
-    # fmt: on
+    host: str = setting("127.0.0.1", "address to listen on", SEARXNG_MCP_HOST=str, SEARXNG_HOST=str, HTTP_BIND=str)
+    port: int = setting(
+        3009,
+        "port to listen on; 0 picks a free one",
+        SEARXNG_MCP_PORT=port_number,
+        SEARXNG_PORT=port_number,
+        HTTP_PORT=port_number,
+    )
+    token: str = setting(
+        "", "bearer token that clients send", secret=True, SEARXNG_MCP_TOKEN=header_value, HTTP_AUTH_TOKEN=header_value
+    )
+    allowed_hosts: tuple[str, ...] = setting(
+        (), "Host names behind a proxy", SEARXNG_MCP_ALLOWED_HOSTS=host_names, HTTP_ALLOWED_HOSTS=host_names
+    )
+    allowed_origins: tuple[str, ...] = setting(
+        (),
+        "origins of browser clients",
+        SEARXNG_MCP_ALLOWED_ORIGINS=several(origin),
+        HTTP_ALLOWED_ORIGINS=several(origin),
+    )
+    sessions: bool = setting(False, "stateful HTTP with streamed progress", SEARXNG_MCP_SESSIONS=boolean)
+
+
+def parse_value(name: str, parse: Parser, value: Json) -> Any:
+    """A failure names the setting or argument, and never its value, which may be a secret."""
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise BadArgument(f"{name} takes {error}.") from None
+
+
+def file_text(path: str) -> str:
+    with suppress(OSError, ValueError):
+        if text := Path(path).read_text(encoding="utf-8-sig").strip():
+            return text
+    raise ValueError("the path of a readable UTF-8 file that is not empty")
 
 
 def variable(environ: Mapping[str, str], name: str, *, secret: bool) -> str:
     value = environ.get(name, "").strip()
-    if not value and secret and (path := environ.get(f"{name}_FILE", "").strip()):
-        with suppress(OSError, ValueError):
-            value = Path(path).read_text(encoding="utf-8-sig").strip()
-        if not value:
-            raise ValueError(f"{name}_FILE takes the path of a readable UTF-8 file that is not empty.")
+    if secret and not value and (path := environ.get(f"{name}_FILE", "").strip()):
+        value = parse_value(f"{name}_FILE", file_text, path)
     return re.sub(r"""^(["'])(.*)\1$""", r"\2", value)  # `docker --env-file` and cmd.exe leave the quotes on
 
 
 def read_settings(kind: type[Settings], environ: Mapping[str, str]) -> Settings:
-    """Raises a ValueError that names the variable, and never its value, which may be a secret."""
-    values: dict[str, Any] = {}
+    values = {}
     for row in fields(kind):
         for name, parse in row.metadata.get("names", {}).items():
-            if row.name not in values and (text := variable(environ, name, secret=row.metadata["secret"])):
-                try:
-                    values[row.name] = parse(text)
-                except ValueError as error:
-                    raise ValueError(f"{name} takes {error}.") from None
-                if values[row.name] == () != getattr(kind(), row.name):
-                    raise ValueError(f"{name} takes at least one item.")
+            if text := variable(environ, name, secret=not row.repr):
+                values[row.name] = parse_value(name, parse, text)
+                if row.default and values[row.name] == ():
+                    raise BadArgument(f"{name} takes at least one item.")
+                break
     return kind(**values)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Errors
+# Requests
+#
+# For later sections: Parameter, SearchRequest, ReadRequest, BatchRequest, paragraph_numbers.
 # ---------------------------------------------------------------------------------------------------------------------
 
+MAX_URLS = 10
+MAX_READ_TOP = 5
+LOCALE = re.compile(
+    r"(?P<language>[a-z]{2,3}|auto) (?:[-_](?P<script>[a-z]{4}))?"
+    r"(?:[-_](?:(?P<country>[a-z]{2})|\d{3}))? (?:\.utf-?8)?",
+    re.X,
+)
+SCRIPT_COUNTRIES = {"hans": "cn", "hant": "tw"}
+PARAGRAPH_RANGE = re.compile(r"(?P<first>\d{1,9})(?:\s*(?P<dash>[-–—:]|\.\.|to)\s*(?P<last>\d{0,9}))?")
+PAST = r"(?:(?:past|last|this)[ _-]?)?"
+TIME_SPELLINGS = {
+    "day": PAST + "(?:1? ?d(?:ay)?|24[ _]?h(?:ours)?|today|daily)",
+    "week": PAST + "(?:1? ?w(?:eek)?|7[ _]?d(?:ays)?|weekly)",
+    "month": PAST + "(?:1? ?m(?:onth)?|30[ _]?d(?:ays)?|monthly)",
+    "year": PAST + "(?:1? ?y(?:ear)?|365[ _]?d(?:ays)?|12[ _]?months|yearly)",
+}
+SAFESEARCH_LEVELS = ("off", "moderate", "strict")  # SearXNG takes their indexes
 
-class Failure(Exception):
-    """An expected failure. Its message gives the cause and what to do, and holds no secret."""
+
+def language_code(value: Json) -> str:
+    """SearXNG takes a language and a country, and no script or numbered region."""
+    match = LOCALE.fullmatch(text_of(value).lower())
+    if not match:
+        raise ValueError("a language code, like en or pt-BR")
+    country = match["country"] or SCRIPT_COUNTRIES.get(match["script"], "")
+    return f"{match['language']}-{country.upper()}".rstrip("-")
 
 
-class BadArgument(Failure):
-    """The caller's mistake, which no other instance or reader could mend."""
+def paragraph_numbers(text: str) -> tuple[int, int | None]:
+    """The first paragraph and the last, which is None in an open range."""
+    if match := PARAGRAPH_RANGE.fullmatch(text):
+        first = int(match["first"])
+        last = int(match["last"] or first)
+        if first and match["dash"] and not match["last"]:
+            return first, None
+        if 1 <= first <= last:
+            return first, last
+    raise ValueError("paragraph numbers from 1, like 3, 2-5 or 10-")
 
 
-class Unavailable(Failure):
-    """A whole service is failing, not one page, so it should be left alone for a while."""
+def paragraph_text(value: Json) -> str:
+    paragraph_numbers(text_of(value))
+    return text_of(value)
 
-    def __init__(self, message: str, rest_seconds: float = 60) -> None:
-        super().__init__(message)
-        self.rest_seconds = rest_seconds
+
+def name_list(value: Json) -> str:
+    return ",".join(several(text_of)(value))
+
+
+url_text = partial(text_of, most=MAX_URL_CHARS)
+url_list = several(partial(text_of, most=100_000), r"\n|(?<![\s,]),?\s++(?=https?://)", MAX_URLS)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    about: str
+    parse: Parser = text_of
+    choices: tuple[str, ...] = ()
+
+
+def one_of(*names: str, **spellings: str) -> Parameter:
+    return Parameter("", choice(*names, **spellings), names)
+
+
+MaxChars = Annotated[int, Parameter("Size limit of the reply, 500 or more", reply_size)]  # 0 is the setting's value
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchRequest:
+    """Search the web. Returns ranked titles, URLs and snippets. To answer a question in one call, set read_top: the
+    passages of the top pages that match the query come too."""
+
+    query: Annotated[str, Parameter("Search words; site:example.org and -site: work")] = field(kw_only=False)
+    more_queries: Annotated[
+        Sequence[str], Parameter("Up to 3 further queries, merged in; for comparisons", several(text_of, "\n", 3))
+    ] = ()
+    max_results: Annotated[int, Parameter("Default 8, at most 50", whole(1, 50))] = 8
+    page: Annotated[int, Parameter("Result page, from 1", whole(1, 1000))] = 1
+    categories: Annotated[str, Parameter("Comma-separated: general, news, images, videos, science, it", name_list)] = ""
+    engines: Annotated[str, Parameter("Comma-separated engine names", name_list)] = ""
+    language: Annotated[str, Parameter("Like en or pt-BR", language_code)] = ""
+    time_range: Annotated[str, one_of(*TIME_SPELLINGS, **TIME_SPELLINGS)] = ""
+    safesearch: Annotated[str, one_of(*SAFESEARCH_LEVELS, off="0|false", moderate="1", strict="2")] = ""
+    read_top: Annotated[
+        int, Parameter("Also read this many top hits (0-5); 3 answers most questions", whole(0, MAX_READ_TOP))
+    ] = 0
+    format: Annotated[str, one_of("markdown", "json", markdown="md|text")] = "markdown"
+    max_chars: MaxChars = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """What to show of a page."""
+
+    query: Annotated[str, Parameter("Return only the passages that answer this")] = ""
+    find: Annotated[str, Parameter("Return every place with this exact text")] = ""
+    section: Annotated[str, Parameter("Return only this heading's section, or this function, class or option")] = ""
+    paragraph_range: Annotated[str, Parameter("Like 3, 2-5 or 10-", paragraph_text)] = ""
+    read_headings: Annotated[bool, Parameter("Return only the outline", boolean)] = False
+    max_chars: MaxChars = 0
+    links: Annotated[bool, Parameter("false drops link targets, which saves tokens", boolean)] = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadRequest(View):
+    """Read a web page, PDF, document, GitHub issue or text file as Markdown, main content only. When you seek
+    something specific, pass query, find or section: far shorter than paging. A cut reply gives the offset to continue
+    from; repeat the call with it."""
+
+    url: Annotated[str, Parameter("May end in #anchor, #L10-L20 or #page=3", url_text)] = field(kw_only=False)
+    offset: Annotated[int, Parameter("Read on from an offset that a reply gave", whole(0, 10**10))] = 0
+    full_page: Annotated[bool, Parameter("Keep navigation, sidebars and comments", boolean)] = False
+
+    @property
+    def fragment(self) -> str:
+        """The place that the URL points to. A section or a question overrides it."""
+        if self.section or self.query or self.find:
+            return ""
+        fragment = self.url.partition("#")[2].partition(":~:")[0]  # what follows :~: is for browsers to highlight
+        return fragment.strip(">\"'`")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchRequest(View):
+    """Read several URLs at once, sharing max_chars; best with query or find. Use read_url to continue one from an
+    offset."""
+
+    urls: Annotated[Sequence[str], Parameter(f"At most {MAX_URLS}", url_list)] = field(kw_only=False)
+
+    def each(self) -> list[ReadRequest]:
+        view = {row.name: getattr(self, row.name) for row in fields(View)}
+        return [ReadRequest(url, **view) for url in self.urls]
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1543,280 +1788,338 @@ def short_date(text: str) -> str:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Page views
+# Documents
+#
+# For later sections: the text helpers, Section, Document, Page, Part, best_passages, choose_passages.
 # ---------------------------------------------------------------------------------------------------------------------
 
-# A line that opens a fence, a heading in either style, or a bare signature, as other readers write API definitions.
-LANDMARK = re.compile(
-    r"""\n(?: (?P<prefix>[ \t>]{0,40}(?:(?:[-*+]|\d{1,9}[.)])[ ]){0,6}) (?P<fence>`{3,40}(?=[^`\n]*$)|~{3,40}) .*
-      | [ ]{0,3} (?:\d{1,9}\.[ ])? (?P<hashes>\#{1,6}) [ \t]+ (?P<title>\S.*)
-      | (?<![^\n]\n) (?P<underlined>[^\s|>].{0,300}+) \n (?P<rule>={3,}|-{3,}) [ \r]*$
-      | (?<![^\n]\n) (?P<signature>[*_`]*+ (?:(?:async|class|def|exception|function|static)[*_]*[ ])* [\w\\.:]{2,99}+
-        [*`]*+ \( .{0,600} \) [*`]*+ (?:[ ]?(?:→|->).{1,200})? ) $ )""",
+FENCE_LINE = re.compile(
+    r"""^ (?P<margin>[ \t>]{0,40}+) (?P<bullets>(?:(?:[-*+]|\d{1,9}[.)])[ ]){0,6})
+        (?P<mark>`{3,}+(?=[^`\n]*+$)|~{3,}+) (?P<label>.*)""",
     re.M | re.X,
 )
-BLANK_LINES = re.compile(r"\n(?:[ \t\r]*\n)++")
-LINK_OR_CODE = re.compile(
-    r"""(?P<kept>\\. | (?<!`)(?P<ticks>`{1,9})(?!`)[^\n]{1,999}?(?<!`)(?P=ticks)(?!`))
-      | !?\[ (?P<label>(?:[^\[\]\\\n]++ | \\. | \[[^\[\]\n]*+\])*+) \] \( (?=[^()\n]{0,99}?[/:\#.])
-        (?:[^()\n]++ | \([^()\n]*+\))*+ \)""",
+HEADING_LINE = re.compile(
+    r"""^(?: [ ]{0,3} (?:\d{1,9}\.[ ])? (?P<hashes>\#{1,6}) [ \t]++ (?P<title>\S.*)
+           | (?<![^\n]\n) (?P<underlined>[^\s|>`~].{0,300}+) \n (?P<rule>={3,}+|-{3,}+) [ \r]*+$ )""",
+    re.M | re.X,
+)
+UNDERLINE_LEVELS = {"=": 1, "-": 2}
+BLANK_LINES = re.compile(r"\n(?:[ \t\r]*+\n)++")
+TABLE_HEAD = re.compile(r"^\|.{0,2000}+\n\|[-:| ]++\n", re.M)
+BREAKS = ("\n\n", "\n\r\n", "\n", ". ", "。", " ")  # where text may be cut, the best first
+# An escape, a code span, or a link. No part of it runs past the start of the next, which keeps the search linear.
+INLINE_MARKUP = re.compile(
+    r"""\\(?P<escaped>[!-/:-@\[-`{-~])
+      | (?<!`)(?P<ticks>`{1,9})(?!`) (?P<code>[^\n]{1,999}?) (?<!`)(?P=ticks)(?!`)
+      | (?P<opening>!?\[) (?P<label>(?:[^\[\]\\\n]++ | \\. | \[[^\[\]\n]*+\])*+)
+        \]\( (?P<target>(?:[^()\n]++ | \([^()\n]*+\))*+) \)""",
     re.X,
 )
-TABLE_HEAD = re.compile(r"^\|.{0,2000}+\n\|[-:| ]+\n", re.M)
-# Punctuation, rather than \W, which would split Hindi and Thai words at their vowel signs.
-PUNCTUATION = re.compile(r"[\s!-/:-@\[-`{-~\xa1-\xbf\u060c\u061b\u061f\u0964\u2000-\u206f\u3000-\u3004\u3008-\u301f]+")
-ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05c7\u0640\u064b-\u065f]")
-IDEOGRAPHS, UNSPACED, ABJADS = "\u3040-\u9fff", "\u0e00-\u109f\u1780-\u17ff", "\u0590-\u08ff"
+# Markup that is not to be shown is overwritten with this and not cut out, so that offsets hold with links and without.
+FILLER = "\0"
 PASSAGE_CHARS = 1_000
-MAX_QUERY_GRAMS = 400  # each is a pass over the page
-SIGNATURE_LEVEL = 7
+SHORTEST_PASSAGE_CHARS = 300
+LEAD_IN_CHARS = 80  # a shorter paragraph, like a term or "For example:", goes with the one after it
+
+start_of = attrgetter("start")
+
+
+def clip(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    return text[: most - 1].rstrip() + "…" if most > 0 else ""
+
+
+def join_filled(separator: str, *parts: str) -> str:
+    return separator.join(filter(None, parts))
+
+
+def fitting(items: Sequence[T], budget: int, size: Callable[[T], int]) -> list[T]:
+    """The first items whose sizes fit in the budget."""
+    kept = []
+    for item in items:
+        budget -= size(item)
+        if budget < 0:
+            break
+        kept.append(item)
+    return kept
+
+
+def share_fairly(shows: Sequence[Callable[[int], str]], budget: int) -> list[str]:
+    """Give each an equal part of the budget, and what the short ones leave to the long ones."""
+    texts = [show(budget) for show in shows]
+    shortest_first = sorted(range(len(texts)), key=lambda index: len(texts[index]))
+    for done, index in enumerate(shortest_first):
+        share = budget // (len(texts) - done)
+        if len(texts[index]) > share:
+            texts[index] = shows[index](share)
+        budget -= len(texts[index])
+    return texts
+
+
+def mask_link(match: re.Match[str]) -> str:
+    """Leave of a link only its label, and nothing of an image. E[X](t) is no link."""
+    if not re.search(r"[/:#.]", match["target"] or ""):
+        return match[0]
+    label = INLINE_MARKUP.sub(mask_link, match["label"]) if match["opening"] == "[" else ""
+    return (FILLER + label).ljust(len(match[0]), FILLER)
+
+
+def without_links(markdown: str) -> str:
+    return INLINE_MARKUP.sub(mask_link, markdown).replace(FILLER, "")
+
+
+def heading_level(match: re.Match[str]) -> int:
+    return len(match["hashes"]) if match["hashes"] else UNDERLINE_LEVELS[match["rule"][0]]
+
+
+def heading_title(match: re.Match[str]) -> str:
+    text = without_links((match["title"] or match["underlined"])[:1000])
+    return clip(one_line(re.sub(r"\\(\W|_)|\*\*|[`¶]| #++\s*+$", r"\1", text)), 120)
+
+
+def closes(line: re.Match[str], opening: re.Match[str]) -> bool:
+    """Whether a line that looks like a fence ends the block that another began."""
+    if line["bullets"] or line["label"].strip() or not line["mark"].startswith(opening["mark"]):
+        return False
+    indent = opening["margin"] + opening["bullets"]
+    return len(line["margin"]) <= len(indent) + 3 and line["margin"].count(">") == indent.count(">")
 
 
 @dataclass(frozen=True, slots=True)
 class Fence:
+    """A block of code, with the lines that reopen and close it around a cut. An unclosed one ends past the text."""
+
     start: int
     end: int
     opening: str
     closing: str
-    closed: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Heading:
+def fence_from(line: re.Match[str], end: int) -> Fence:
+    closing_line = line["margin"] + " " * len(line["bullets"]) + line["mark"]
+    return Fence(line.start(), end, closing_line + line["label"][:20].rstrip(), closing_line)
+
+
+@dataclass(slots=True)
+class Section:
+    """A heading with all that is under it, or, at level 0, a term with its definition."""
+
+    title: str
     start: int
-    level: int
-    markup: str
-    parent: Heading | None
-
-    @property
-    def title(self) -> str:
-        text = without_links(self.markup[:1000]).replace("¶", "")
-        return clip(one_line(re.sub(r"\\(.)|\*\*|`|\s#+\s*$", r"\1", text)), 120)
+    end: int
+    level: int = 0
+    parent: Section | None = None
 
 
-def clip(text: str, most: int) -> str:
-    return text if len(text) <= most else text[: max(most - 1, 0)].rstrip() + "…" * (most > 0)
+def last_begun(items: Sequence[T], offset: int) -> T | None:
+    index = bisect_right(items, offset, key=start_of)
+    return items[index - 1] if index else None
 
 
-def joining(separator: str, *parts: str) -> str:
-    return separator.join(filter(None, parts))
-
-
-def link_label(match: re.Match[str]) -> str:
-    return match["kept"] or ("" if match[0].startswith("!") else without_links(match["label"]))
-
-
-def without_links(markdown: str) -> str:
-    return LINK_OR_CODE.sub(link_label, markdown) if "](" in markdown else markdown
-
-
-def folded(text: str) -> str:
-    """Text as it is compared: without case, accents or punctuation, and with a space around every word."""
-    return f" {PUNCTUATION.sub(' ', ACCENTS.sub('', unicodedata.normalize('NFKD', text)).casefold()).strip()} "
-
-
-def grams(text: str, size: int) -> list[str]:
-    return [text[at : at + size] for at in range(max(1, len(text) - size + 1))]
-
-
-def query_words(query: str) -> Iterator[list[str]]:
-    """Each word as character n-grams, which match its inflections and compounds with no dictionary."""
-    pattern = f"([{IDEOGRAPHS}]+)|([{UNSPACED}]+)|([{ABJADS}]+)|([^ {IDEOGRAPHS}{UNSPACED}]+)"
-    for ideographs, unspaced, abjad, word in re.findall(pattern, folded(query)):
-        if ideographs:  # where words have no spaces between them, any run of characters may be one
-            yield from ([pair, pair, *pair] for pair in grams(ideographs, 2))
-        elif unspaced:
-            yield from (grams(run, 3) for run in grams(unspaced, 4))
-        else:
-            yield grams(f" {abjad or word} ", 3 if abjad else 4)
-
-
-def bm25(words: list[list[str]], texts: list[str]) -> tuple[list[float], dict[str, float]]:
-    """The score of each text, and the weight of each n-gram."""
-    mean = sum(map(len, texts)) / max(len(texts), 1)
-    norms = [0.9 * (0.4 + 0.6 * len(text) / mean) for text in texts]
-    scores, weights = [0.0] * len(texts), {}
-    for gram, siblings in {gram: len(word) for word in words for gram in word}.items():
-        found = [(index, count) for index, count in enumerate(map(str.count, texts, repeat(gram))) if count]
-        rarity = math.log(1 + (max(len(texts), 20) - len(found) + 0.5) / (len(found) + 0.5))
-        weights[gram] = weight = rarity / math.sqrt(siblings)  # or a long word would outweigh a rare one
-        for index, count in found:
-            scores[index] += weight * count / (count + norms[index])
-    return scores, weights
-
-
-def rank(query: str, texts: list[str]) -> list[int]:
-    """The indexes of the folded texts that match the query: first those that bring a new part of it, then the best."""
-    words = list(query_words(query))
-    words = [word[:30] for word in words[: bisect_right(list(accumulate(map(len, words))), MAX_QUERY_GRAMS) + 1]]
-    scores, weights = bm25(words, texts)
-    best = nlargest(60, range(len(texts)), key=scores.__getitem__)
-    leading, others, missing, total = best[:0], best[:0], set(weights), sum(weights.values())
-    for place, index in enumerate(best):
-        # Any text shares a few n-grams with any query, so a word counts only if most of it is there.
-        held = {gram for word in words if sum(g in texts[index] for g in word) > len(word) * 0.6 for gram in word}
-        if sum(weights[gram] for gram in held & missing) > (total * 0.2 if leading else min(total * 0.12, 4)):
-            leading.append(index)
-            missing -= held
-        elif (held or place < 3) and scores[index] > scores[best[0]] * min(0.3 + place / 30, 0.75):  # a rising bar
-            others.append(index)
-    return sorted(leading + others, key=lambda index: index not in (best[0], *leading)) if leading else []
-
-
+@dataclass(frozen=True, eq=False)
 class Document:
     """A page's text, with the landmarks that views need. Offsets count characters from its start."""
 
-    def __init__(self, text: str, *, is_markdown: bool = True) -> None:
-        self.text, self.is_markdown = text, is_markdown
-        self.shifts = [(0, 0)]  # where links were taken out: an offset here, and the same place in the original
-        self.fences: list[Fence] = []
-        self.headings: list[Heading] = []
-        padded, position = f"\n\n{text}" if is_markdown else "", 1
-        while match := LANDMARK.search(padded, position):
-            position = self.add_fence(match) + 2 if match["fence"] else self.add_heading(match)
-
-    def add_fence(self, match: re.Match[str]) -> int:
-        indent, mark = re.sub(r"[^>\t]", " ", match["prefix"]), match["fence"]
-        margin = f"[ \t{'>' * ('>' in indent)}]{{0,{len(indent) + 3}}}"
-        closer = re.compile(rf"\n{margin}{mark}{mark[0]}*[ \t\r]*$", re.M).search(self.text, match.end() - 2)
-        opening = indent + match[0][1 + len(indent) :][: len(mark) + 20].rstrip()
-        end = closer.end() if closer else len(self.text)
-        self.fences.append(Fence(match.start() - 1, end, opening, indent + mark, bool(closer)))
-        return end
-
-    def add_heading(self, match: re.Match[str]) -> int:
-        level = len(match["hashes"] or "") or {"=": 1, "-": 2}.get((match["rule"] or " ")[0], SIGNATURE_LEVEL)
-        parent = self.headings[-1] if self.headings else None
-        while parent and parent.level >= level:
-            parent = parent.parent
-        markup = match["title"] or match["underlined"] or match["signature"]
-        self.headings.append(Heading(match.start() - 1, level, markup, parent))
-        return match.end()
+    text: str
+    is_markdown: bool = True
+    is_file: bool = False  # it is as it came, so its line numbers hold
+    columns: str = ""  # the first line of a CSV file
+    anchors: Mapping[str, int] = field(default_factory=dict)
+    entries: Sequence[Section] = ()
 
     @cached_property
-    def unlinked(self) -> Document:
-        edges = [0, *(edge for fence in self.fences for edge in (fence.start, fence.end)), len(self.text)]
-        between = zip(edges[::2], edges[1::2], strict=True) if self.is_markdown else ()
-        pieces, shifts = [], [(0, 0)]
-        for match in (match for span in between for match in LINK_OR_CODE.finditer(self.text, *span)):
-            size, position = shifts[-1]
-            pieces.append(self.text[position : match.start()] + link_label(match))
-            shifts.append((size + len(pieces[-1]), match.end()))
-        if not pieces:
-            return self
-        document = Document("".join(pieces) + self.text[shifts[-1][1] :])
-        document.shifts = shifts
-        return document
+    def fences(self) -> list[Fence]:
+        fences = []
+        opening = None
+        for line in FENCE_LINE.finditer(self.text) if self.is_markdown else ():
+            if not opening:
+                opening = line
+            elif closes(line, opening):
+                fences.append(fence_from(opening, line.end()))
+                opening = None
+        if opening:
+            fences.append(fence_from(opening, len(self.text) + 1))
+        return fences
 
-    def bytes(self) -> int:
-        """The memory that it takes once views have added their copies of the text."""
-        return 3 * sys.getsizeof(self.text) + 300 * (len(self.headings) + len(self.fences)) + 2000
-
-    def public(self, offset: int) -> int:
-        """Replies give offsets in the original, so that they hold with links and without."""
-        here, there = self.shifts[bisect_right(self.shifts, offset, key=itemgetter(0)) - 1]
-        return there + offset - here
-
-    def private(self, offset: int) -> int:
-        index = bisect_right(self.shifts, offset, key=itemgetter(1))
-        here, there = self.shifts[index - 1]
-        return min([here + offset - there, *(here for here, _ in self.shifts[index : index + 1])])
-
-    def table_head(self, offset: int) -> str:
-        """The header of the table in whose midst an offset lies."""
-        if not self.text.startswith("|", offset) or TABLE_HEAD.match(self.text, offset):
-            return ""
-        index = bisect_right(self.table_heads, offset, key=re.Match.end)
-        return self.table_heads[index - 1][0] if index else ""
+    @cached_property
+    def headings(self) -> list[Section]:
+        headings: list[Section] = []
+        parent = None
+        for match in HEADING_LINE.finditer(self.text) if self.is_markdown else ():
+            if self.fence_at(match.start()):
+                continue
+            level = heading_level(match)
+            while parent and parent.level >= level:
+                parent.end = match.start()
+                parent = parent.parent
+            parent = Section(heading_title(match), match.start(), len(self.text), level, parent)
+            headings.append(parent)
+        return headings
 
     @cached_property
     def table_heads(self) -> list[re.Match[str]]:
         return list(TABLE_HEAD.finditer(self.text))
 
+    @cached_property
+    def unlinked(self) -> Document:
+        return replace(self, text=self.rewritten(INLINE_MARKUP, mask_link))
+
+    def rewritten(self, pattern: re.Pattern[str], rewrite: Callable[[re.Match[str]], str]) -> str:
+        """The text with a substitution made wherever it is Markdown and not a block of code."""
+        if not self.is_markdown:
+            return self.text
+        return pattern.sub(lambda match: match[0] if self.fence_at(match.start()) else rewrite(match), self.text)
+
     def fence_at(self, offset: int) -> Fence | None:
         """The fence that a cut at this offset would split."""
-        index = bisect_left(self.fences, offset, key=lambda fence: fence.start)
-        fence = self.fences[index - 1] if index else None
-        return fence if fence and (offset < fence.end or not fence.closed) else None
+        fence = last_begun(self.fences, offset - 1)
+        return fence if fence and offset < fence.end else None
 
-    def headings_in(self, start: int, end: int) -> list[Heading]:
-        first, last = (bisect_left(self.headings, edge, key=lambda heading: heading.start) for edge in (start, end))
-        return self.headings[first:last]
+    def entry_at(self, offset: int) -> Section | None:
+        entry = last_begun(self.entries, offset)
+        return entry if entry and offset < entry.end else None
 
-    def heading_at(self, offset: int) -> Heading | None:
-        index = bisect_right(self.headings, offset, key=lambda heading: heading.start)
-        return self.headings[index - 1] if index else None
+    def table_head(self, offset: int) -> str:
+        """The header of the table in whose midst a row starts."""
+        if not self.text.startswith("|", offset) or TABLE_HEAD.match(self.text, offset):
+            return self.columns if offset else ""
+        index = bisect_right(self.table_heads, offset, key=re.Match.end)
+        return self.shown(self.table_heads[index - 1][0]) if index else ""
 
-    @cached_property
-    def section_ends(self) -> dict[int, int]:
-        ends = {}
-        for heading, following in zip_longest(self.headings, self.headings[1:]):
-            within: Heading | None = heading
-            while within and (not following or within.level >= following.level):
-                ends[within.start], within = following.start if following else len(self.text), within.parent
-        return ends
+    def shown(self, text: str) -> str:
+        return text.replace(FILLER, "") if self.is_markdown else text
 
-    def paragraphs(self, start: int, end: int) -> Iterator[Span]:
-        for gap in BLANK_LINES.finditer(self.text, start, end):
-            if not self.fence_at(gap.start()):
-                if gap.start() > start:
-                    yield start, gap.end()
-                start = gap.end()
-        if self.text[start:end].strip():
-            yield start, end
+    def size(self, start: int, end: int) -> int:
+        return len(self.shown(self.text[start:end]))
 
-    def excerpt(self, start: int, end: int) -> str:
-        """The text between two offsets, with any fence that they split opened and closed again."""
-        text = self.text[start:end]
-        if fence := self.fence_at(start):
-            text = f"{fence.opening}\n{text}"
-        if fence := self.fence_at(end):
-            text = text.removesuffix("\n") + f"\n{fence.closing}"
-        return text.rstrip() if self.is_markdown else text
+    def reach(self, start: int, size: int) -> int:
+        """The offset up to which that many characters are shown, and at least one."""
+        size = max(size, 1)
+        if not self.is_markdown or FILLER not in self.text[start : start + size]:
+            return start + size
+        shown = re.compile(rf"(?:\0*+[^\0]){{0,{size}}}+\0*+").match(self.text, start)
+        return shown.end() if shown else start
 
-    def cut(self, start: int, end: int, budget: int) -> int:
-        """Where to stop so that the excerpt fits: between blocks, or else lines, sentences or words."""
-        if end - start <= budget and len(self.excerpt(start, end)) <= budget:
-            return end
-        budget -= len(fence.opening) + 1 if (fence := self.fence_at(start)) else 0
-        stop = min(end, start + max(budget, 1))
-        if fence := self.fence_at(stop):
-            if fence.start > start and (fence.end - fence.start <= budget or stop - fence.start < 200):
-                return fence.start
-            stop = max(start + 1, stop - len(fence.closing) - 1)
-        for mark in ("\n\n", "\n\r\n", "\n", ". ", "。", " "):
-            if (at := self.text.rfind(mark, start + (stop - start) // 3, stop)) >= 0:
-                stop = at + len(mark)
-                break
-        heading = self.heading_at(stop - 1)  # a heading goes with its text
-        if heading and heading.start > start and self.is_bare(heading, stop):
-            return heading.start
-        return stop
-
-    def is_bare(self, heading: Heading, end: int) -> bool:
-        """Whether no text follows the heading before this offset."""
-        return "\n" not in self.text[heading.start : end].strip()
-
-    def pieces(self, start: int, end: int, size: int) -> Iterator[Span]:
-        while start < end:
-            yield start, (start := self.cut(start, end, size))
+    def is_bare(self, start: int, end: int) -> bool:
+        """Whether there is only one line, like a heading with no text."""
+        return "\n" not in self.text[start:end].strip()
 
     @cached_property
     def passages(self) -> dict[Span, str]:
-        """The page in spans of a paragraph or a few, none across a heading, each with its folded text and title."""
-        spans: list[Span] = []
-        for section in pairwise(dict.fromkeys([0, *(heading.start for heading in self.headings), len(self.text)])):
-            start = section[0]
-            for _, end in self.paragraphs(*section):
-                if end - start > PASSAGE_CHARS * 0.3 or end == section[1]:
-                    parts = math.ceil((end - start) / PASSAGE_CHARS)  # of like size, with room to end at a sentence
-                    spans += self.pieces(start, end, math.ceil((end - start) / parts * 1.2))
-                    start = end
-        return {span: self.searchable(*span) for span in spans}
+        """The page in spans of a paragraph or a few, none across a heading or a term, each as a search sees it."""
+        edges = sorted({0, *map(start_of, self.headings), *map(start_of, self.entries), len(self.text)})
+        parts = (part for start, end in pairwise(edges) for part in Part(self, start, end).split())
+        return {(part.start, part.end): part.searchable() for part in parts}
 
-    def searchable(self, start: int, end: int) -> str:
-        title = heading.markup[:200] if (heading := self.heading_at(start)) else ""
-        return folded(without_links(f"{title}\n{self.table_head(start)}{self.text[start:end]}"))
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A stretch of a document."""
+
+    document: Document
+    start: int
+    end: int
+
+    def between(self, start: int, end: int) -> Part:
+        """What this part has of another stretch."""
+        return Part(self.document, max(start, self.start), min(end, self.end))
+
+    def headings(self) -> list[Section]:
+        return [each for each in self.document.headings if self.start <= each.start < self.end]
+
+    def paragraphs(self) -> Iterator[Part]:
+        start = self.start
+        for gap in BLANK_LINES.finditer(self.document.text, self.start, self.end):
+            if not self.document.fence_at(gap.start()):
+                if gap.start() > start:
+                    yield self.between(start, gap.end())
+                start = gap.end()
+        if self.document.text[start : self.end].strip():
+            yield self.between(start, self.end)
+
+    def text(self) -> str:
+        """With any fence that its ends split opened and closed again."""
+        document = self.document
+        text = document.shown(document.text[self.start : self.end])
+        if fence := document.fence_at(self.start):
+            text = f"{fence.opening}\n{text}"
+        if fence := document.fence_at(self.end):
+            text = text.removesuffix("\n") + f"\n{fence.closing}"
+        return text.rstrip() if document.is_markdown else text
+
+    def cut(self, budget: int) -> Part:
+        """As much of its beginning as fits, ending between blocks, or else lines, sentences or words."""
+        document, start = self.document, self.start
+        if document.reach(start, budget) >= self.end and len(self.text()) <= budget:
+            return self
+        if fence := document.fence_at(start):
+            budget -= len(fence.opening) + 1
+        stop = min(self.end, document.reach(start, budget))
+        if fence := document.fence_at(stop):
+            fits_next_time = fence.end - fence.start <= budget
+            if fence.start > start and (fits_next_time or stop - fence.start < SHORTEST_PASSAGE_CHARS):
+                return self.between(start, fence.start)
+            stop = max(start + 1, stop - len(fence.closing) - 1)
+        for mark in BREAKS:
+            at = document.text.rfind(mark, start + (stop - start) // 3, stop)
+            if at >= 0:
+                stop = at + len(mark)
+                break
+        heading = last_begun(document.headings, stop - 1)
+        if heading and heading.start > start and document.is_bare(heading.start, stop):
+            stop = heading.start  # a heading goes with its text
+        return self.between(start, stop)
+
+    def pieces(self, size: int) -> Iterator[Part]:
+        rest = self
+        while rest.start < rest.end:
+            piece = rest.cut(size)
+            yield piece
+            rest = rest.between(piece.end, rest.end)
+
+    def split(self) -> Iterator[Part]:
+        """Into passages: short paragraphs are joined, and long ones are cut into pieces of like size."""
+        start = self.start
+        size = 0
+        for paragraph in self.paragraphs():
+            added = self.document.size(paragraph.start, paragraph.end)
+            size += added
+            if (size > SHORTEST_PASSAGE_CHARS and added > LEAD_IN_CHARS) or paragraph.end == self.end:
+                even_size = size / max(1, math.ceil(size / PASSAGE_CHARS))
+                yield from self.between(start, paragraph.end).pieces(math.ceil(even_size * 1.2))  # to end at a sentence
+                start = paragraph.end
+                size = 0
+
+    def with_whole_code(self) -> Span:
+        before = self.document.fence_at(self.start) or self
+        after = self.document.fence_at(self.end) or self
+        return before.start, after.end
+
+    def searchable(self) -> str:
+        """Its words, with those of the heading and the table header that it stands under."""
+        document = self.document
+        heading = last_begun(document.headings, self.start)
+        title = heading.title if heading else ""
+        text = document.shown(document.text[self.start : self.end])
+        return folded(f"{title}\n{document.table_head(self.start)}{text}")
+
+    def path(self) -> str:
+        """The headings, and the term, that it stands under."""
+        titles: list[str] = []
+        heading = last_begun(self.document.headings, self.start)
+        while heading and len(titles) < 3:
+            titles.insert(0, clip(heading.title, 35 if titles else 70))
+            heading = heading.parent
+        entry = self.document.entry_at(self.start)
+        if entry and entry.start < self.start and not any(title[:30] == entry.title[:30] for title in titles):
+            titles.append(clip(entry.title, 35))
+        return " > ".join(titles)
+
+    def labelled(self, lines: str = "") -> str:
+        """Under a label that marks the gap before it, and says where it is."""
+        label = join_filled(" | ", self.path(), lines, f"offset={self.start}")
+        return f"[… {label}]\n{self.document.table_head(self.start)}{self.text().rstrip()}"
 
 
 @dataclass(frozen=True)
@@ -1824,361 +2127,1102 @@ class Page:
     url: str
     reader: str
     document: Document
-    title: str = ""
-    author: str = ""
-    published: str = ""
+    facts: Facts = field(default_factory=Facts)
+    omitted: frozenset[str] = frozenset()  # the ids of text outside the main content
+    warning: str = ""  # for the header of every reply
+    doubt: str = ""  # why this may not be the page that was asked for
+    refresh: str = ""  # the URL that it sends the reader on to
+    is_second_hand: bool = False  # others made the Markdown, so the page's ids and terms are lost
+
+    def memory(self) -> int:
+        """The bytes that it takes, once views have added their landmarks and their copies of the text."""
+        document = self.document
+        names = [self.url, *vars(self.facts).values(), *self.omitted, *document.anchors]
+        names += [entry.title for entry in document.entries]
+        landmarks = document.text.count("\n") + len(names)
+        return 3 * sys.getsizeof(document.text) + sum(map(sys.getsizeof, names)) + 100 * landmarks + 2000
 
 
-@dataclass(frozen=True)
-class View:
-    """What to show of a page."""
+# --- Ranking ---
 
-    query: str = ""
-    section: str = ""
-    fragment: str = ""
-    paragraph_range: tuple[int, int | None] | None = None
-    read_headings: bool = False
-    offset: int = 0
-    links: bool = True
+# Punctuation, rather than \W, which would split Hindi and Thai words at their vowel signs.
+PUNCTUATION = re.compile(r"[\s!-/:-@\[-`{-~\xa1-\xbf\u060c\u061b\u061f\u0964\u2000-\u206f\u3000-\u3004\u3008-\u301f]+")
+ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05c7\u0640\u064b-\u065f]")
+QUERY_WORD = re.compile(
+    r"""(?P<ideographs>[\u3040-\u9fff]+) | (?P<unspaced>[\u0e00-\u109f\u1780-\u17ff]+) | (?P<abjad>[\u0590-\u08ff]+)
+      | [^ \u3040-\u9fff\u0e00-\u109f\u1780-\u17ff]+""",
+    re.X,
+)
+MAX_QUERY_GRAMS = 400  # each is a pass over the page
+MAX_CANDIDATES = 60
+WORD_SHARE = 0.6  # any text shares a few n-grams with any query, so a word counts only if this much of it is there
 
-
-def compact(text: str) -> str:
-    return folded(text.replace("+", "plus").replace("#", "sharp")).replace(" ", "")
-
-
-def api_name(title: str) -> str:
-    """The name that a heading defines: `pathlib.Path` in `class pathlib.Path(*segments)`."""
-    words = re.split(r"[(<=]|: ", title.replace("::", "."), maxsplit=1)[0].split()
-    return words[-1].strip("*") if words and (len(words) == 1 or "(" in title or "." in words[-1][:-1]) else ""
+Word = list[str]  # as character n-grams, which match its inflections and compounds with no dictionary
 
 
-def find_headings(headings: list[Heading], name: str, *, loosely: bool) -> list[Heading]:
-    """The headings that a name means, by the strictest test that any passes."""
-    name = without_links(name).lstrip("# ")
-    key, api, words = compact(name), api_name(name), folded(name)
-    tests: list[Callable[[str], object]] = [
-        lambda title: title.casefold() == name.casefold(),
-        lambda title: key and key in (compact(title), compact(re.sub(r"^[\d.]+\s", "", title))),
-        lambda title: api and f".{api_name(title)}".endswith(f".{api}"),
-        lambda title: api and f".{api_name(title)}".casefold().endswith(f".{api.casefold()}"),
-        lambda title: api_name(title) and api.endswith(f".{api_name(title)}"),
-        lambda title: loosely and key and (words if key.isascii() else words.strip()) in folded(title),
-    ]
-    titled = [(heading, heading.title) for heading in headings]
-    return next(filter(None, ([heading for heading, title in titled if test(title)] for test in tests)), [])
+def folded(text: str) -> str:
+    """Text as it is compared: without case, accents or punctuation, and with a space around every word."""
+    letters = ACCENTS.sub("", unicodedata.normalize("NFKD", text)).casefold()
+    return f" {PUNCTUATION.sub(' ', letters).strip()} "
 
 
-def find_section(document: Document, name: str) -> list[Heading]:
-    """A name may also be a path, as passages show them: Install > Linux."""
-    headings, (*parents, last) = document.headings, name.split(" > ")
-    if parents and (found := find_headings(headings, name, loosely=False)):
-        return found
-    for parent in parents:
-        for heading in find_headings(headings, parent, loosely=True)[:1]:
-            headings = document.headings_in(heading.start + 1, document.section_ends[heading.start])
-    if found := find_headings(headings, last, loosely=True):
-        return found
-    titles = {heading.title.casefold(): heading.title for heading in headings[:2000]}
-    nearest = [titles[title] for title in difflib.get_close_matches(last.casefold()[:120], titles, 8, 0)]
-    advice = f"The nearest are: {'; '.join(nearest)}." if nearest else "The page has no headings: use query."
-    raise Failure(f'No section matches "{clip(one_line(name), 80)}". {advice}')
+def grams(text: str, size: int) -> list[str]:
+    return [text[at : at + size] for at in range(max(1, len(text) - size + 1))]
 
 
-def select_section(document: Document, view: View) -> tuple[int, int, str]:
-    """The section that the view is about, or else the whole page, and a note that says which."""
-    if view.section:
-        first, *others = find_section(document, view.section)
-        offsets = ", ".join(str(document.public(heading.start)) for heading in others[:4])
-        remark = f" (first of {len(others) + 1}; for others drop section and use offset={offsets})" if others else ""
-    elif view.fragment and not view.query and (found := find_headings(document.headings, view.fragment, loosely=False)):
-        first, remark = found[0], " (from the URL's #fragment; drop it for the whole page)"
-    else:  # a question is for the whole page, wherever the link pointed
-        return 0, len(document.text), ""
-    end = document.section_ends[first.start]
-    if document.is_bare(first, end):  # a bare heading shares the text of the next
-        end = document.section_ends.get(end, end)
-    return first.start, end, f"Section: {clip(first.title, 50)}{remark}"
+def query_words(query: str) -> Iterator[Word]:
+    for match in QUERY_WORD.finditer(folded(query)):
+        if match["ideographs"]:  # where words have no spaces between them, any run of characters may be one
+            yield from ([pair, pair, *pair] for pair in grams(match[0], 2))
+        elif match["unspaced"]:
+            yield from (grams(run, 3) for run in grams(match[0], 4))
+        else:
+            yield grams(f" {match[0]} ", 3 if match["abjad"] else 4)[:30]
 
 
-def select_span(document: Document, view: View, start: int, end: int) -> Span:
-    if view.paragraph_range:
-        first, last = view.paragraph_range
-        spans = list(islice(document.paragraphs(start, end), last or first))
-        if first > len(spans):
-            raise Failure(f"paragraph_range starts at {first}, but there are only {len(spans)} paragraphs.")
-        start, end = spans[first - 1][0], spans[-1][1] if last else end
-    if offset := document.private(view.offset):
-        # No offset that we hand out lies before the span, so such a one counts from the span's start.
-        start = offset if offset >= start else start + offset
-        if start >= end:
-            raise Failure(f"offset={view.offset} is past the end, which is at {document.public(end)}.")
-    return start, end
+def bm25(words: list[Word], texts: list[str]) -> tuple[list[float], dict[str, float]]:
+    """The score of each text, and the weight of each n-gram."""
+    mean = sum(map(len, texts)) / max(len(texts), 1)
+    norms = [0.9 * (0.4 + 0.6 * len(text) / mean) for text in texts]
+    population = max(len(texts), 20)  # on a short page, no word is known to be common
+    scores = [0.0] * len(texts)
+    weights = {}
+    for gram, word_size in {gram: len(word) for word in words for gram in word}.items():
+        counts = map(str.count, texts, repeat(gram))
+        found = [(index, times) for index, times in enumerate(counts) if times]
+        rarity = math.log((population + 1) / (len(found) + 0.5))
+        weights[gram] = rarity / math.sqrt(word_size)  # or a long word would outweigh a rare one
+        for index, times in found:
+            scores[index] += weights[gram] * times / (times + norms[index])
+    return scores, weights
 
 
-def fitting(lines: list[str], budget: int) -> list[str]:
-    return lines[: bisect_right(list(accumulate(len(line) + 1 for line in lines)), budget)]
+def grams_held(words: list[Word], text: str) -> set[str]:
+    """The n-grams of those words that the text has."""
+    present = (word for word in words if sum(gram in text for gram in word) > len(word) * WORD_SHARE)
+    return set(chain(*present))
 
 
-def outline_view(document: Document, start: int, end: int, budget: int) -> str:
-    if not (headings := document.headings_in(start, end)):
-        return f"[No headings, in {end - start:,} characters.]"
-    sizes = ((each, document.section_ends[each.start] - each.start) for each in headings[: budget // 8])
-    lines = fitting([f"{'#' * min(each.level, 6)} {each.title} ({size:,})" for each, size in sizes], budget - 130)
-    if len(lines) < len(headings):
-        offset = document.public(headings[len(lines)].start)
-        lines.append(f"[Cut: {len(lines)} of {len(headings)} headings. Continue with read_headings, offset={offset}.]")
-    return "\n".join(["Sections, with sizes in characters:", *lines])
+def strength_needed(place: int) -> float:
+    """The share of the best score that a text needs: the further down the ranking, the more."""
+    return min(0.3 + place / 30, 0.75)
 
 
-def short_outline(document: Document, start: int, end: int, budget: int) -> str:
-    """As many levels of headings as fit, for a jump ahead."""
-    headings = document.headings_in(start, end)
-    shown: list[str] = []
-    for level in sorted({heading.level for heading in headings}):
-        titles = [heading.title for heading in islice((each for each in headings if each.level <= level), budget // 4)]
-        lines = fitting([f"{title};" for title in titles], budget - 40)
-        if len(lines) < len(titles):
-            shown = shown if len(shown) > 2 else [*lines, "…"] if lines else []
-            break
-        shown = lines
-    return f"\n[Sections ahead, for section=: {' '.join(shown).rstrip(';')}]" if shown else ""
+def rank(query: str, texts: list[str]) -> list[int]:
+    """The indexes of the folded texts that match: the best, those that bring a new part of the query, and the rest."""
+    words = fitting(list(query_words(query)), MAX_QUERY_GRAMS, len)
+    scores, weights = bm25(words, texts)
+    candidates = nlargest(MAX_CANDIDATES, range(len(texts)), key=scores.__getitem__)
+    total = sum(weights.values())
+    news_needed = min(total * 0.12, 4)  # for the first match, one rare word of a long question is enough
+    leading, others = [], []
+    for place, index in enumerate(candidates):
+        held = grams_held(words, texts[index])
+        if sum(weights.get(gram, 0) for gram in held) > news_needed:
+            leading.append(index)
+            weights = {gram: weight for gram, weight in weights.items() if gram not in held}
+            news_needed = total * 0.2
+        elif (held or place < 3) and scores[index] > max(scores) * strength_needed(place):
+            others.append(index)
+    if not leading:
+        return []
+    return list(dict.fromkeys([candidates[0], *leading, *others]))
 
 
-def text_view(document: Document, start: int, end: int, budget: int, *, first: bool) -> str:
-    if document.cut(start, end, budget) == end:
-        return document.excerpt(start, end)
-    hint = "\n\n[Cut at character {0:,} of {1:,}. Continue with offset={0}, or ask with query.]"
-    budget -= len(hint.format(total := document.public(end), total))
-    ahead = short_outline(document, start + budget * 3 // 4, end, min(800, budget // 4)) if first else ""
-    stop = document.cut(start, end, budget - len(ahead))
-    return document.excerpt(start, stop) + hint.format(document.public(stop), total) + ahead
+def best_passages(scopes: Sequence[Part], queries: Sequence[str]) -> list[Part]:
+    """The passages of all the scopes in one ranking, in which the queries take turns."""
+    parts, texts = [], []
+    for scope in scopes:
+        passages = scope.document.unlinked.passages
+        for start, end in passages:
+            if start < scope.end and end > scope.start:
+                part = scope.between(start, end)
+                parts.append(part)
+                texts.append(passages.get((part.start, part.end)) or part.searchable())
+    turns = zip_longest(*(rank(query, texts) for query in queries))
+    return [parts[index] for index in dict.fromkeys(chain(*turns)) if index is not None]
 
 
-def passage(document: Document, start: int, end: int) -> str:
-    """An excerpt under a label that marks the gap before it, and gives its offset and heading path."""
-    titles: list[str] = []
-    heading = document.heading_at(start)
-    while heading and len(titles) < 3:
-        titles.insert(0, clip(heading.title, 35 if titles else 70))
-        heading = heading.parent
-    label = f"[… {' > '.join(titles)}{' | ' * bool(titles)}offset={document.public(start)}]"
-    return f"{label}\n{document.table_head(start)}{document.excerpt(start, end)}"
+def narrowed(passage: Part, query: str, excess: int) -> Part:
+    """The best piece of a passage that is too long by so many characters."""
+    if excess <= 0:
+        return passage
+    room = len(passage.text()) - excess
+    pieces = list(passage.pieces(max(20, room * 2 // 3)))
+    best = rank(query, [piece.searchable() for piece in pieces]) or [0]
+    return pieces[best[0]]
 
 
-def joined(spans: list[Span]) -> list[Span]:
-    result: list[Span] = []
-    for start, end in sorted(spans):
-        if result and start <= result[-1][1]:
-            start, end = result[-1][0], max(end, result.pop()[1])
-        result.append((start, end))
+def choose_passages(ranked: list[Part], query: str, budget: int, measure: Callable[[str], int] = len) -> list[Part]:
+    """Those that fit. Each document's best comes first, and a block of code is whole where there is room."""
+
+    def cost(part: Part) -> int:
+        return measure(f"\n\n{part.labelled()}")
+
+    bests = [part for part in ranked if part is next(each for each in ranked if each.document is part.document)]
+    openers = [narrowed(part, query, cost(part) - budget // len(bests)) for part in bests]
+    chosen: list[Part] = []
+    for part in openers + ranked:
+        if is_among(part, chosen):
+            continue
+        start, end = part.with_whole_code()
+        for form in (Part(part.document, start, min(end, len(part.document.text))), part):
+            if cost(form) <= budget:
+                chosen.append(form)
+                budget -= cost(form)
+                break
+    return chosen
+
+
+def is_among(part: Part, parts: list[Part]) -> bool:
+    return any(each.between(part.start, part.end) == part for each in parts)
+
+
+def merged(parts: Iterable[Part]) -> list[Part]:
+    """Parts of one document in their order, with those that touch made one."""
+    result: list[Part] = []
+    for part in sorted(parts, key=start_of):
+        if result and part.start <= result[-1].end:
+            result[-1] = replace(result[-1], end=max(part.end, result[-1].end))
+        else:
+            result.append(part)
     return result
 
 
-def best_spans(document: Document, query: str, start: int, end: int, budget: int) -> list[Span]:
-    spans = [(max(a, start), min(b, end)) for a, b in document.passages if a < end and b > start]
-    ranked = [spans[at] for at in rank(query, [document.passages.get(s) or document.searchable(*s) for s in spans])]
-    if ranked and (excess := len(passage(document, *ranked[0])) + 2 - budget) > 0:  # look closer at the best one
-        spans = list(document.pieces(*ranked[0], max(20, (ranked[0][1] - ranked[0][0] - excess) * 2 // 3)))
-        return [spans[at] for at in rank(query, [document.searchable(*span) for span in spans])] or spans
-    return ranked
+# ---------------------------------------------------------------------------------------------------------------------
+# Page views
+#
+# For later sections: show_page, show_passages.
+# ---------------------------------------------------------------------------------------------------------------------
+
+MORE_MATCHES = "\n\n[More matches: raise max_chars.]"
+NO_MATCH_CHARS = 3_000  # of the outline that stands in for passages
+AHEAD_CHARS = 800  # of the list of sections under a first page that is cut
+LINE_RANGE = re.compile(r"L(?P<first>\d{1,9})(?:C\d+)?(?:-L?(?P<last>\d{1,9})(?:C\d+)?)?")
+# The ways in which a title can hold a name, the strictest first.
+TITLE_PATTERNS = (
+    r"(?:[\d.]+ )?{name}$",  # 2.1 Install
+    r"(?:[^(]*, )?{name}(?![\w.+#-]| \w)",  # -S<string>, or split_part (text)
+    r"(?i:(?:[\d.]+ )?{name})$",
+    r"[^(]*[.:]{name}(?: ?\(|$)|[^(]* {name}\(",  # itertools.groupby(...), or class Path(...)
+    r"(?i:(?:[^(]*[ .:])?{name}) ?\(",
+)
 
 
-def passages_view(document: Document, query: str, start: int, end: int, budget: int) -> str:
-    """The passages that best answer the query, in page order; nothing if none does."""
-    more = "\n\n[More matches: raise max_chars.]"
-    chosen: list[Span] = []
-    left, cut = budget - len(more), False
-    for a, b in (ranked := best_spans(document, query, start, end, left)):
-        before, after = document.fence_at(a), document.fence_at(b)
-        whole_code = (max(start, before.start) if before else a, min(end, after.end) if after else b)
-        if any(c <= a and b <= d for c, d in chosen):
-            continue
-        for span in dict.fromkeys([whole_code, (a, b)]):
-            if (cost := len(passage(document, *span)) + 2) <= left:
-                chosen.append(span)
-                left -= cost
-                break
-        else:
-            cut = True
-    return "\n\n".join(passage(document, *span) for span in joined(chosen or ranked[:1])) + more * cut
+# --- Choosing the part ---
 
 
-def page_header(page: Page, budget: int) -> str:
-    facts = {"Reader": page.reader, "Author": literal(page.author[:100]), "Published": literal(page.published[:40])}
-    about = clip(" | ".join(f"{name}: {value}" for name, value in facts.items() if value), max(30, budget // 2))
-    url = clip(page.url, max(30, budget - len(about) - 40))
-    title = clip(literal(page.title[:200]), max(20, budget - len(about) - len(url) - 14))
-    return f"Title: {title or '(none)'}\nURL: {url}\n{about}"
+def slug(text: str) -> str:
+    """What is left of a title in the fragments that sites make of it."""
+    return folded(text).replace(" ", "")
 
 
-def show_page(page: Page, view: View, max_chars: int) -> str:
-    """A reply of at most `max_chars`: the header, then the view."""
-    document = page.document if view.links else page.document.unlinked
-    start, end, note = select_section(document, view)
-    start, end = select_span(document, view, start, end)
-    head = joining("\n", page_header(page, max_chars // 3), note) + "\n\n"
-    if view.query and not view.read_headings:
-        if found := passages_view(document, view.query, start, end, max_chars - len(head)):
-            return clip(head + found, max_chars)
-        head += "No passage matches the query; try other words, or a section. "
-        max_chars = min(max_chars, len(head) + 3000)
-    if view.query or view.read_headings:
-        return clip(head + outline_view(document, start, end, max_chars - len(head)), max_chars)
-    return clip(head + text_view(document, start, end, max_chars - len(head), first=not view.offset), max_chars)
+def matching_sections(document: Document, sections: list[Section], name: str) -> list[Section]:
+    """The sections that a name means, by the strictest test that any passes."""
+    name = without_links(name).lstrip("# ").strip("`*")
+    words = folded(name) if name.isascii() else folded(name).strip()
+    escaped = re.escape(name.removesuffix("()"))
+    tests: list[Callable[[str], object]] = [re.compile(each.format(name=escaped)).match for each in TITLE_PATTERNS]
+    if re.match(r"-|\W*$|\w+[+#]", name):  # -S is not -s, and C++ is not C
+        tests[2:] = [lambda title: name in title.split()]
+    else:
+        tests += [lambda title: slug(title) == slug(name), lambda title: words in folded(title)]
+    by_id = [each for each in sections if each.start == document.anchors.get(name)]
+    for test in tests:
+        if found := [each for each in sections if test(each.title)]:
+            return list({each.start: each for each in by_id + found}.values())
+    return by_id
 
 
-def share_fairly(shows: Sequence[Callable[[int], str]], budget: int) -> list[str]:
-    """Give each an equal part of the budget, and what the short ones leave to the long ones."""
-    texts = [show(budget) for show in shows]
-    for done, index in enumerate(sorted(range(len(texts)), key=lambda index: len(texts[index]))):
-        if len(texts[index]) > (share := budget // (len(texts) - done)):
-            texts[index] = shows[index](share)
-        budget -= len(texts[index])
-    return texts
+def find_sections(document: Document, name: str) -> list[Section]:
+    """A name may also be a path, as passages show them: Install > Linux."""
+    sections = [*document.headings, *document.entries]
+    if " > " in name and (found := [each for each in sections if each.title == name]):
+        return found
+    *parents, last = name.split(" > ")
+    for title in parents[-3:]:
+        for parent in matching_sections(document, sections, title.rstrip("…"))[:1]:
+            sections = [each for each in sections if parent.start < each.start < parent.end]
+    if found := matching_sections(document, sections, last.rstrip("…")):
+        return found
+    titles = {each.title.casefold(): each.title for each in sections[:2000]}
+    nearest = [titles[title] for title in difflib.get_close_matches(last.casefold()[:120], titles, 8, 0)]
+    advice = f"The nearest are: {'; '.join(nearest)}. Or" if nearest else "The page has no headings:"
+    raise Failure(f'No section matches "{clip(one_line(name), 80)}". {advice} use find or query.')
+
+
+def section_part(document: Document, section: Section, start: int) -> Part:
+    end = section.end
+    following = last_begun(document.headings, end)
+    if section.level and following and document.is_bare(section.start, end):  # it shares the text of the next
+        end = following.end
+    return Part(document, start, end)
+
+
+def select_section(document: Document, request: ReadRequest) -> tuple[Part, str]:
+    found = find_sections(document, request.section)
+    section = next((each for each in found if each.start <= request.offset < each.end and request.offset), found[0])
+    note = f"Section: {clip(section.title, 50)}"
+    if offsets := [str(each.start) for each in found if each is not section]:
+        note += f" (one of {len(found)}; for others add offset={', '.join(offsets[:4])})"
+    return section_part(document, section, section.start), note
+
+
+def select_lines(document: Document, first: int, last: int) -> tuple[Part, str]:
+    lines = io.StringIO(document.text, newline="").readlines()
+    if not 1 <= first <= len(lines):
+        raise Failure(f"The URL asks for line {first}, but the file has {len(lines):,} lines.")
+    last = min(last, len(lines))
+    start, end = (sum(map(len, lines[:number])) for number in (first - 1, last))
+    return Part(document, start, end), f"Lines {first}-{last} of {len(lines):,}"
+
+
+def anchor_offset(document: Document, fragment: str) -> int | None:
+    """By id, as a browser finds it. Markdown has no ids, so sites make them from its headings."""
+    for name in (fragment, unquote(fragment), fragment.partition("&")[0], f"user-content-{unquote(fragment)}"):
+        if name in document.anchors:
+            return document.anchors[name]
+    seen: Counter[str] = Counter()
+    wanted = slug(unquote(fragment))
+    for heading in document.headings:
+        name = slug(heading.title)
+        if wanted == f"{name}{seen[name] or ''}":  # a repeated title gets a number
+            return heading.start
+        seen[name] += 1
+    return None
+
+
+def select_fragment(page: Part, fragment: str) -> tuple[Part, str]:
+    document = page.document
+    if document.is_file and (lines := LINE_RANGE.fullmatch(fragment)):
+        return select_lines(document, *sorted([int(lines["first"]), int(lines["last"] or lines["first"])]))
+    start = anchor_offset(document, fragment)
+    if start is None or start >= page.end:
+        note = f"#{clip(literal(fragment), 40)} names nothing here, so this is the whole page; try find or section."
+        return page, "" if fragment.lower() == "top" else note
+    around = filter(None, (document.entry_at(start), last_begun(document.headings, start)))
+    section = max(around, key=start_of, default=Section("the top", start, page.end))
+    note = f"Section: {clip(section.title, 50)} (from the URL's #fragment; drop it for the whole page)"
+    return section_part(document, section, start), note
+
+
+def select_paragraphs(part: Part, paragraph_range: str) -> Part:
+    first, last = paragraph_numbers(paragraph_range)
+    paragraphs = list(islice(part.paragraphs(), last or first))
+    if first > len(paragraphs):
+        raise Failure(f"paragraph_range starts at {first}, but there are only {len(paragraphs)} paragraphs.")
+    return part.between(paragraphs[first - 1].start, paragraphs[-1].end if last else part.end)
+
+
+def select_part(document: Document, request: ReadRequest) -> tuple[Part, str]:
+    """The part of the page that the request is about, and a line that says which it is."""
+    part, note = Part(document, 0, len(document.text)), ""
+    if request.section:
+        part, note = select_section(document, request)
+    elif request.fragment:
+        part, note = select_fragment(part, request.fragment)
+    if request.paragraph_range:
+        part = select_paragraphs(part, request.paragraph_range)
+    # No offset that we hand out lies before the part, so such a one counts from the part's start.
+    start = request.offset if request.offset >= part.start else part.start + request.offset
+    if request.offset and start >= part.end:
+        raise Failure(f"offset={request.offset} is past the end, which is at {part.end}.")
+    return part.between(start, part.end), note
+
+
+# --- Showing it: the fixed text is written and measured first, and the page's text gets the rest ---
+
+
+def outline_line(heading: Section) -> str:
+    return f"\n{'#' * heading.level} {heading.title} ({heading.end - heading.start:,})"
+
+
+def outline_view(part: Part, budget: int) -> str:
+    headings = part.headings()
+    if not headings:
+        return f"[No headings, in {part.end - part.start:,} characters.]"
+    opening = "Sections, with sizes in characters:"
+    hint = "\n[Cut: {} of {} headings. Continue with read_headings, offset={}.]"
+    budget -= len(opening + hint.format(len(headings), len(headings), part.end))
+    shown = fitting(headings, budget, lambda heading: len(outline_line(heading)))
+    text = opening + "".join(map(outline_line, shown))
+    if len(shown) < len(headings):
+        text += hint.format(len(shown), len(headings), headings[len(shown)].start)
+    return text
+
+
+def sections_ahead(part: Part, budget: int) -> str:
+    """As many headings as fit, the highest first, for a jump ahead."""
+    frame = "\n[Sections ahead, for section=: {}]"
+    headings = sorted(part.headings(), key=attrgetter("level"))
+    shown = fitting(headings, budget - len(frame), lambda heading: len(heading.title) + 2)
+    titles = [heading.title for heading in sorted(shown, key=start_of)]
+    if len(shown) < len(headings):
+        titles.append("…")
+    return frame.format("; ".join(titles)) if shown else ""
+
+
+def text_view(part: Part, budget: int, *, is_first: bool) -> str:
+    if part.cut(budget) is part:
+        return part.text()
+    hint = "\n\n[Cut at character {0:,} of {1:,}. Continue with offset={0}, or ask with query.]"
+    budget -= len(hint.format(part.end, part.end))
+    ahead = ""
+    if is_first:
+        share = min(AHEAD_CHARS, budget // 4)
+        ahead = sections_ahead(part.between(part.cut(budget - share).end, part.end), share)
+    shown = part.cut(budget - len(ahead))
+    return shown.text() + hint.format(shown.end, part.end) + ahead
+
+
+def show_passages(parts: Iterable[Part]) -> str:
+    return "\n\n".join(part.labelled() for part in merged(parts))
+
+
+def passages_view(part: Part, query: str, budget: int) -> str:
+    """The passages that best answer the query, in page order, or else the outline."""
+    ranked = best_passages([part], [query])
+    if not ranked:
+        advice = "No passage matches the query; try other words, or a section. "
+        return advice + outline_view(part, min(budget - len(advice), NO_MATCH_CHARS))
+    chosen = merged(choose_passages(ranked, query, budget - len(MORE_MATCHES)))
+    is_complete = all(is_among(each, chosen) for each in ranked)
+    return (show_passages(chosen) + ("" if is_complete else MORE_MATCHES)).lstrip()
+
+
+# --- Exact matches ---
+
+CONTEXT_CHARS = 200  # on each side of a match, and as much again for the rest of a table's row or a term's definition
+UNSEEN_MARKUP = re.compile(rf"{INLINE_MARKUP.pattern} | (?P<emphasis>(?<!\s)\*++ | \*++(?!\s) | ~~)", re.X)
+# In quotes, all symbols, or one word with symbols at an end, like -X or C++. A search by words would lose the symbols.
+EXACT_QUERY = re.compile(
+    r"""["“`](?P<quoted>[^"“”`]+)["”`] | (?:[^\w\s]|_)[\W_]* | (?:--?|[$@])[\w-]+ | \w+[+\#]+""", re.X
+)
+
+
+def mask_markup(match: re.Match[str]) -> str:
+    """Leave only what a person would see."""
+    if match["ticks"]:
+        seen = FILLER * len(match["ticks"]) + match["code"].replace("\\|", f"{FILLER}|")
+    elif match["opening"] and mask_link(match) != match[0]:
+        seen = FILLER * len(match["opening"]) + UNSEEN_MARKUP.sub(mask_markup, match["label"])
+    elif match["opening"]:
+        seen = match[0]
+    else:
+        seen = FILLER + (match["escaped"] or "")
+    return seen.ljust(len(match[0]), FILLER)
+
+
+def places_of(needle: str, text: str) -> list[int]:
+    """Where a text holds another, across filler and line ends. Case counts only if the needle has a capital."""
+    if needle == needle.lower():
+        text = text.replace("İ", "i").lower()  # the one letter whose small form is longer
+    pieces = re.split(r"(\0+|(?<=\s)\s+)", text)  # what is kept, and between those what is passed over
+    starts = list(accumulate(map(len, pieces), initial=0))[::2]
+    kept_starts = list(accumulate(map(len, pieces[::2]), initial=0))
+    kept = re.sub(r"[^\S ]", " ", "".join(pieces[::2]))
+    needle = " ".join(needle.split())
+    places = []
+    at = kept.find(needle)
+    while at >= 0:
+        index = bisect_right(kept_starts, at) - 1
+        places.append(starts[index] + at - kept_starts[index])
+        at = kept.find(needle, at + len(needle))
+    return places
+
+
+def context_of(part: Part, place: int, size: int) -> Part:
+    """From the start of a match's line to the end of the next, or of the definition if it is in a term."""
+    document = part.document
+    text = document.text
+    reach = CONTEXT_CHARS * 2 if document.columns or document.entry_at(place) else CONTEXT_CHARS
+    start = text.rfind("\n", max(0, place - reach * 2), place) + 1
+    if place - start > reach * 2:
+        start = text.find(" ", place - reach // 2, place) + 1 or place - reach // 2
+    entry = document.entry_at(place)
+    if entry and entry.start == start:
+        return part.between(start, entry.end).cut(place - start + size + reach * 2)
+    is_row = document.columns or text.startswith("|", start)
+    after = place + size if is_row else place + size + CONTEXT_CHARS // 4
+    end = text.find("\n", after, after + reach)
+    return part.between(start, after + reach // 2 if end < 0 else end)
+
+
+def line_numbers(part: Part) -> str:
+    if not part.document.is_file:
+        return ""
+    text = part.document.text
+    first = text.count("\n", 0, part.start) + 1
+    last = first + text[part.start : part.end].rstrip().count("\n")
+    return f"line {first}" if first == last else f"lines {first}-{last}"
+
+
+def matches_view(part: Part, original: Document, needle: str, budget: int) -> str:
+    """Every place that holds a text as people see it, or else as it is written, like the target of a link."""
+    for text in (original.rewritten(UNSEEN_MARKUP, mask_markup), original.text):
+        places = [part.start + place for place in places_of(needle, text[part.start : part.end])]
+        if places:
+            break
+    else:
+        return f'[0 matches for "{clip(literal(needle), 40)}". A capital makes case count; query matches by words.]'
+    hint = "[{} of {} matches. Continue with offset={}.]"
+    budget -= len(hint.format(len(places), len(places), part.end))
+    excerpts: list[str] = []
+    shown = 0
+    while shown < len(places):
+        context = context_of(part, places[shown], len(needle))
+        excerpt = context.labelled(line_numbers(context))
+        if len(excerpt) + 2 > budget and excerpts:
+            break
+        if len(excerpt) + 2 > budget:  # the match itself matters most
+            context = context.between(places[shown], places[shown] + max(len(needle), budget // 3))
+            excerpt = clip(context.labelled(line_numbers(context)), budget - 2)
+        excerpts.append(excerpt)
+        budget -= len(excerpt) + 2
+        part = part.between(context.end, part.end)
+        shown = max(shown + 1, bisect_right(places, context.end - len(needle)))
+    if shown == len(places):
+        return "\n\n".join([*excerpts, f"[{shown} of {shown} matches.]"])
+    return "\n\n".join([*excerpts, hint.format(shown, len(places), places[shown])])
+
+
+# --- The reply ---
+
+
+def page_header(page: Page, note: str, budget: int) -> str:
+    facts = page.facts
+    stated = {"Reader": page.reader, "Author": facts.author[:100], "Published": facts.published[:40]}
+    lines = [
+        f"Title: {clip(literal(facts.title[:300]), 200) or '(none)'}",
+        f"URL: {page.url}",
+        " | ".join(f"{name}: {literal(value)}" for name, value in stated.items() if value),
+        facts.price and f"Price: {literal(facts.price[:100])}",
+        facts.next_page and f"Next page: {link_target(facts.next_page)}",
+        page.warning and f"Warning: {page.warning}",
+        note,
+    ]
+    return join_filled("\n", *share_fairly([partial(clip, line) for line in lines], budget - len(lines)))
+
+
+def page_body(part: Part, request: ReadRequest, budget: int) -> str:
+    original = part.document
+    if not request.links:
+        part = replace(part, document=original.unlinked)
+    if request.read_headings:
+        return outline_view(part, budget)
+    if request.find:
+        return matches_view(part, original, request.find, budget)
+    if exact := EXACT_QUERY.fullmatch(request.query):
+        return matches_view(part, original, (exact["quoted"] or "").strip() or exact[0], budget)
+    if request.query:
+        return passages_view(part, request.query, budget)
+    return text_view(part, budget, is_first=not request.offset)
+
+
+def show_page(page: Page, request: ReadRequest, budget: int, frame: str = "{}") -> str:
+    """A reply that fits the budget: the header, then the view within the frame."""
+    part, note = select_part(page.document, request)
+    if request.find and request.query:
+        note = join_filled("\n", note, "query is ignored, as find is given.")
+    header = page_header(page, note, budget * 2 // 5) + "\n\n"
+    budget -= len(header + frame.format(""))
+    return header + frame.format(clip(page_body(part, request, budget), budget))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Downloads
+# Converters
+#
+# For later sections: Download, converter_for, the functions named *_page, NATIVE_CONVERTERS.
 # ---------------------------------------------------------------------------------------------------------------------
 
 BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 # Browsers read these labels as larger character sets, or know them by names that Python doesn't.
 CHARSET_ALIASES = {
-    "ascii": "cp1252", "iso8859-1": "cp1252", "iso8859-9": "cp1254", "tis-620": "cp874", "iso8859-11": "cp874",
-    "windows-874": "cp874", "gb2312": "gb18030", "gbk": "gb18030", "x-gbk": "gb18030", "big5": "big5hkscs",
-    "shift_jis": "cp932", "x-sjis": "cp932", "windows-31j": "cp932", "euc_kr": "cp949", "windows-949": "cp949",
-    "iso-8859-8-i": "iso8859-8", "x-mac-cyrillic": "mac-cyrillic", "utf-16": "utf-16-le",
-}  # fmt: skip
+    "ascii": "cp1252",
+    "big5": "big5hkscs",
+    "euc_kr": "cp949",
+    "gb2312": "gb18030",
+    "gbk": "gb18030",
+    "iso-8859-8-i": "iso8859-8",
+    "iso8859-1": "cp1252",
+    "iso8859-11": "cp874",
+    "iso8859-9": "cp1254",
+    "shift_jis": "cp932",
+    "tis-620": "cp874",
+    "utf-16": "utf-16-le",
+    "windows-31j": "cp932",
+    "windows-874": "cp874",
+    "windows-949": "cp949",
+    "x-gbk": "gb18030",
+    "x-mac-cyrillic": "mac-cyrillic",
+    "x-sjis": "cp932",
+}
 WEB_CHARSET = re.compile(
     r"utf-8|utf-16-..|cp(?:125\d|866|874|932|949)|iso8859-\d+|koi8-.|gb18030|big5hkscs|euc_jp|iso2022_jp|mac-\w+"
 )
-DECLARED_CHARSET = re.compile(
-    rb"""<!--.*?(?:-->|\Z) | <(?: meta\s(?![^>]{0,500}\bname\s*=)[^>]{0,500}?charset | \?xml\s[^>]{0,99}?encoding )
-        \s*=\s*["']?\s*([\w:.-]+)""",
+HEADER_CHARSET = re.compile(r"""charset\s*=\s*["']?([\w:.-]+)""")
+MARKUP_CHARSET = re.compile(
+    r"""<!--.*?(?:-->|\Z) | <(?: meta\s(?![^>]{0,500}\bname\s*=)[^>]{0,500}?charset | \?xml\s[^>]{0,99}?encoding )
+        \s*+=\s*+["']?\s*+([\w:.-]+)""",
     re.I | re.S | re.X,
 )
-FRONT_MATTER = re.compile(r"---\r?\n(?=[\w-]++:)(?:(?!---)[\w \t-].*+\n)++---[ \t\r]*+(?:\n|\Z)")
-TAG_CHARACTERS = re.compile("[\U000e0000-\U000e007f]+")  # text that models read and people don't see
+FEW_LOST_CHARACTERS = 3  # or one in 500; up to here a page in the wrong charset can still be read
+HTML_START = re.compile(r"\s*+(?:<\?xml[^>]*+>\s*+)?<(?:!doctype html|html|head|body)", re.I)
 MARKDOWN_PATH = re.compile(r"\.(?:md|markdown|mdx)$", re.I)
-# What stands in for a page: the whole of its title, or else a phrase in its few words.
-NO_CONTENT = {
-    "a browser check": (
+DOCUMENT_PATH = re.compile(r"\.(?:docx?|xlsx?|pptx?|od[tsp]|rtf|epub)$", re.I)
+TAG_CHARACTERS = re.compile("[\U000e0000-\U000e007f]+")  # text that models read and people don't see
+
+
+def web_charset(label: str) -> str:
+    with suppress(LookupError, ValueError):
+        name = codecs.lookup(CHARSET_ALIASES.get(label.lower(), label)).name
+        name = CHARSET_ALIASES.get(name, name)
+        if WEB_CHARSET.fullmatch(name):
+            return name
+    return ""
+
+
+@dataclass(frozen=True)
+class Download:
+    """What a converter takes."""
+
+    url: str
+    reader: str
+    content_type: str
+    body: bytes
+    full_page: bool = False
+
+    @property
+    def file_name(self) -> str:
+        return unquote(self.url.partition("?")[0].rstrip("/").rpartition("/")[2])
+
+    def charsets(self) -> Iterator[str]:
+        """Those that its BOM, its header and its markup declare, in the order in which browsers believe them."""
+        yield from (name for bom, name in BOMS.items() if self.body.startswith(bom))
+        yield from map(web_charset, HEADER_CHARSET.findall(self.content_type))
+        if re.search("html|xml|^$", self.content_type):
+            labels = (match[1] for match in MARKUP_CHARSET.finditer(self.body[:65536].decode("latin-1")))
+            names = map(web_charset, filter(None, labels))
+            yield from (name for name in names if "utf-16" not in name)  # we have just read it as ASCII
+
+    @cached_property
+    def charset(self) -> str:
+        return next(filter(None, self.charsets()), "")
+
+    def text(self, most: int | None = None) -> str:
+        return self.body[:most].decode(self.charset or "utf-8", "replace")
+
+    def page(self, document: Document, facts: Facts, **more: Any) -> Page:
+        """A page that states no title has its first heading, or else its file's name."""
+        if not facts.title:
+            titles = (heading.title for heading in document.headings)
+            facts = replace(facts, title=next(titles, self.file_name))
+        return Page(self.url, self.reader, document, facts, **more)
+
+
+# --- What only looks like a page ---
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """What sites show in place of a page. It is known by a whole title, or by a phrase in its few words."""
+
+    name: str
+    title: str
+    phrase: str
+    most_chars: int = 500  # a longer page with this title is about these things
+
+
+STAND_INS = (
+    StandIn(
+        "a browser check",
         r"just a moment|attention required|(?:robot|security|bot) check|are you (?:a robot|human)",
         r"checking (?:if the site|your browser)|verif\w+ (?:that )?you are (?:a )?human|unusual traffic from"
         r"|(?:complete|solve) the (?:captcha|security check)|enable javascript and cookies",
     ),
-    "an error page": (
+    StandIn(
+        "an error page",
         r"(?:error\W*)?(?:(?:40[0-5]|410|429|50[0-4])\W*)?(?:(?:page |file )?not found|forbidden|access denied"
         r"|bad gateway|service (?:temporarily )?unavailable|internal server error|too many requests|(?<=40[34]))",
         r"\bpage (?:you.{3,30})?(?:could not|cannot|can't|was not) (?:be )?found",
     ),
-    "an empty shell that needs JavaScript": (
+    StandIn(
+        "an empty shell that needs JavaScript",
         r"loading(?:\W+please wait)?|please wait|redirecting|wird geladen|chargement|cargando|загрузка|加载中",
         r"(?:please|need to|must) (?:enable|turn on) javascript|without javascript enabled"
         r"|javascript (?:is (?:required|disabled|not available)|must be enabled)",
+        most_chars=40,  # guides to loading have this title too
     ),
-}
+)
+PHRASE_CHARS = 400  # a longer page only mentions the phrase
+SUSPECT_CHARS = 20_000  # no stand-in is longer, even with its links
 
 
-def web_charset(label: str) -> str | None:
-    with suppress(LookupError, ValueError):
-        name = codecs.lookup(CHARSET_ALIASES.get(label.lower(), label)).name
-        if WEB_CHARSET.fullmatch(name := CHARSET_ALIASES.get(name, name)):
-            return name
+def stand_in_for(page: Page, leniency: int = 1) -> StandIn | None:
+    """`leniency` multiplies the length up to which a title is believed."""
+    if len(page.document.text) > SUSPECT_CHARS:
+        return None
+    text = without_links(page.document.text).strip()
+    titles = [*re.split(r" [|·–-] ", page.facts.title[:200]), text[:200].partition("\n")[0]]
+    for stand_in in STAND_INS:
+        if len(text) < stand_in.most_chars * leniency and any(is_title(stand_in, each) for each in titles):
+            return stand_in
+        if len(text) < PHRASE_CHARS and re.search(stand_in.phrase, text, re.I):
+            return stand_in
     return None
 
 
-def decode(body: bytes, content_type: str) -> str:
-    """Text in the charset that its BOM, its header or its markup declares, and otherwise in UTF-8."""
-    declared = [name for bom, name in BOMS.items() if body.startswith(bom)]
-    declared += filter(None, map(web_charset, re.findall(r"""charset\s*=\s*["']?([\w:.-]+)""", content_type, re.I)))
-    if not declared and re.search("html|xml|^$", content_type, re.I):
-        names = (web_charset(label.decode()) for label in DECLARED_CHARSET.findall(body, 0, 65536) if label)
-        declared += [name for name in names if name and "utf-16" not in name]  # we have just read it as ASCII
-    return body.decode(declared[0] if declared else "utf-8", "replace")
+def is_title(stand_in: StandIn, title: str) -> bool:
+    return bool(re.fullmatch(rf"\W*+(?:{stand_in.title})\W*", title, re.I))
 
 
-def checked(page: Page) -> Page:
-    """Refuse what only looks like a page. Only a short one is suspect: a long one may be about these things."""
-    if len(page.document.text) > 20_000 or page.document.fences:
-        return page
-    text = without_links(page.document.text).strip()
-    if not re.search(r"\w", text):
+def require_content(page: Page, leniency: int = 1) -> Page:
+    if not re.search(r"\w", without_links(page.document.text[:SUSPECT_CHARS])):
         raise Failure("the page is blank, or a script fills it in")
-    # An outside reader doesn't tell the status, and being wrong about its page only starts the next tier.
-    is_short = len(text) < (500 if page.reader == "local" else 3000)
-    titles = [page.title[:200], text.partition("\n")[0]] if is_short else []
-    for cause, (title, phrase) in NO_CONTENT.items():
-        titled = any(re.fullmatch(rf"\W*(?:{title})\W*(?:[|·–-] .*)?", each, re.I) for each in titles)
-        if (titled and ("shell" not in cause or len(text) < 40)) or (len(text) < 400 and re.search(phrase, text, re.I)):
-            raise Failure(f"the site gave {cause} instead of the content")
+    if stand_in := stand_in_for(page, leniency):
+        raise Failure(f"the site gave {stand_in.name} instead of the content")
     return page
 
 
-def markdown_page(url: str, reader: str, markdown: str, title: str = "") -> Page:
-    if front := FRONT_MATTER.match(markdown):
-        named = re.search(r"""^title: *["']?(.*?)["']?\r?$""", front[0], re.M)
-        title = title or (named[1] if named else "")
-    if not MARKDOWN_PATH.search(url):  # a file is left as it is
-        markdown = TAG_CHARACTERS.sub("", markdown[front.end() if front else 0 :].strip("\r\n"))
-    document = Document(re.sub(r"\r(?!\n)", "\n", markdown))
-    return Page(url, reader, document, title or next((heading.title for heading in document.headings), ""))
+def require_legible(download: Download, document: Document) -> str:
+    """Refuse text that was decoded wrongly. If only a few characters were lost, give a warning."""
+    lost = document.text.count("\ufffd")
+    if not lost or "\ufffd".encode() in download.body:
+        return ""
+    cause = "declares no charset and is not UTF-8"
+    if download.charset:
+        cause = f"is not in the charset that it declares ({download.charset})"
+    if lost > max(FEW_LOST_CHARACTERS, len(document.text) // 500):
+        raise Failure(f"the page {cause}, so its text can't be read; try another source")
+    return f"The page {cause}; \ufffd stands for what was lost."
 
 
-def html_page(url: str, reader: str, conversion: Conversion) -> Page:
-    document, facts = Document(conversion.markdown), conversion.facts
-    heading = document.headings[0].title if document.headings else ""
-    return Page(url, reader, document, facts.title or heading, facts.author, facts.published)
+# --- HTML and text ---
 
 
-def pdf_page(url: str, reader: str, body: bytes) -> Page:
-    """PDFium crashes if two threads use it at once."""
+def document_of(conversion: Conversion) -> Document:
+    entries = [Section(clip(entry.term, 200), entry.start, entry.end) for entry in conversion.entries]
+    return Document(conversion.markdown, anchors=conversion.anchors, entries=entries)
+
+
+def html_page(download: Download) -> Page:
+    html = download.text()
+    if re.match(r"\s*[\[{]", html) and parse_json(html) is not None:
+        return text_page(download)  # JSON under the wrong label
+    conversion = convert_html(html, download.url, full_page=download.full_page)
+    document = document_of(conversion)
+    if conversion.refresh:
+        return download.page(document, conversion.facts, refresh=conversion.refresh)
+    if conversion.has_text and not document.text and not download.full_page:
+        raise Failure("the page has no content, so a script may fill it in; full_page=true shows its navigation")
+    warning = require_legible(download, document)
+    return require_content(download.page(document, conversion.facts, omitted=conversion.omitted, warning=warning))
+
+
+def parse_json(text: str) -> Json:
+    """None if it is not JSON."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return None
+
+
+def text_page(download: Download) -> Page:
+    """A file as it is."""
+    text = download.text()
+    if not text.strip():
+        raise Failure("the page is blank")
+    if MARKDOWN_PATH.search(download.file_name):
+        document = Document(re.sub(r"\r(?!\n)", "\n", text), is_file=True)
+    else:
+        is_table = re.search(r"\.[ct]sv$|csv|tab-separated", f"{download.content_type} {download.file_name}", re.I)
+        columns = clip(text[:2000].splitlines()[0], 1000) + "\n" if is_table else ""
+        document = Document(text, is_markdown=False, is_file=True, columns=columns)
+    return download.page(document, Facts(), warning=require_legible(download, document))
+
+
+def binary_failure(content_type: str) -> Failure:
+    return Failure(f"this is a binary file ({clip(content_type, 60) or 'of no stated type'}), not text")
+
+
+# --- Markdown that others made of a page ---
+
+FRONT_MATTER = re.compile(r"---\n(?=[\w-]++:)(?:(?!---)[\w \t-].*+\n)++---[ \t]*+(?:\n|\Z)")
+FRONT_MATTER_FIELD = re.compile(r"^(\w++): *+(.*)", re.M)
+LINK_DEFINITION = re.compile(r"^(?P<name> {0,3}\[(?!\^)[^\]\n]{1,200}\]: *+)(?P<target>\S++)$", re.M)
+SKIP_LINK = re.compile(r"^(?: *+\[[^\[\]\n]*+\]\(#[^()\n]*+\))++ *+\n", re.M)
+PAGE_NUMBER = re.compile(r"(?:[?&](?:page|paged|pg)=|/page[/-]?)(?P<number>\d{1,5})(?!\w)")
+# Below the first or above the second, an outside reader's page is usually a stand-in or mostly navigation.
+DOUBTED_PROSE_CHARS = 1_000
+DOUBTED_LINK_SHARE = 0.25
+# An outside reader doesn't tell the status, and being wrong about its page only starts the next tier.
+OUTSIDE_LENIENCY = 6
+UNCONVERTED = re.compile(r"""%PDF-|PK\x03|<\?xml|<rss|<feed|[\[{]\s*+["{]|# .*\s++## Metadata\n""")
+
+
+def take_front_matter(markdown: str) -> tuple[str, Facts]:
+    front = FRONT_MATTER.match(markdown)
+    if not front:
+        return markdown, Facts()
+    stated = {name.lower(): value.strip("\"' ") for name, value in FRONT_MATTER_FIELD.findall(front[0])}
+    date = stated.get("date") or stated.get("published", "")
+    facts = Facts(stated.get("title", ""), stated.get("author", ""), short_date(date), stated.get("price", ""))
+    return markdown[front.end() :], facts
+
+
+def take_json_ld(markdown: str) -> tuple[str, Facts]:
+    """Cloudflare's converter ends a page with a fence that holds its JSON-LD, one script to a line."""
+    before, fence, code = markdown.rpartition("```json\n")
+    code = code.rstrip()
+    if not fence or code.find("```") != len(code) - 3 or not re.search(r'"@(?:context|type|graph)"', code):
+        return markdown, Facts()
+    code = code.removesuffix("```")
+    return before, json_ld_facts(code.splitlines() if parse_json(code) is None else [code])
+
+
+def first_stated(*sources: Facts) -> Facts:
+    columns = zip(*(vars(facts).values() for facts in sources), strict=True)
+    return Facts(*(next(filter(None, values), "") for values in columns))
+
+
+def with_absolute_links(markdown: str, locate: Callable[[str], str]) -> str:
+    """`locate` gives the URL for a link's target. Where it gives none, only the label stays."""
+
+    def inline(match: re.Match[str]) -> str:
+        if not re.search(r"[^\w ,+]|\w{3}", match["target"] or ""):  # no link, or a formula like E[X](t)
+            return match[0]
+        label = INLINE_MARKUP.sub(inline, match["label"])
+        target = match["target"].partition(' "')[0].strip(" <>")
+        url = "" if target.startswith("#") else locate(target)
+        if url:
+            return f"{match['opening']}{label}]({link_target(url)})"
+        return label if match["opening"] == "[" else ""
+
+    def definition(match: re.Match[str]) -> str:
+        return match["name"] + (locate(match["target"]) or match["target"])
+
+    markdown = Document(markdown).rewritten(INLINE_MARKUP, inline)
+    return Document(markdown).rewritten(LINK_DEFINITION, definition)
+
+
+def page_number(url: str) -> tuple[str, int]:
+    """The address that the pages of a series share, and this page's number."""
+    match = PAGE_NUMBER.search(url)
+    return PAGE_NUMBER.sub("", url.partition("#")[0]).rstrip("/"), int(match["number"]) if match else 1
+
+
+def linked_next_page(markdown: str, url: str) -> str:
+    """rel=next is lost in Markdown, but a link to this address with the next number says as much."""
+    series, current = page_number(url)
+    targets = (match["target"] or "" for match in INLINE_MARKUP.finditer(markdown))
+    return next((target for target in targets if page_number(target) == (series, current + 1)), "")
+
+
+def is_bare_link(line: str) -> bool:
+    """Whether a line has links, and no words beside them."""
+    return "](" in line and not re.search(r"[^\W\d_]", INLINE_MARKUP.sub(without_label, line))
+
+
+def without_label(match: re.Match[str]) -> str:
+    return "" if match["opening"] else match[0]
+
+
+def without_link_runs(markdown: str) -> str:
+    """Menus stand before and after the text. A linked heading is part of it."""
+    lines = markdown.split("\n")
+    kept = [at for at, line in enumerate(lines) if line.strip() and (line.startswith("#") or not is_bare_link(line))]
+    return "\n".join(lines[kept[0] : kept[-1] + 1]) if kept else markdown.strip()
+
+
+def doubt_about(markdown: str) -> str:
+    if UNCONVERTED.match(markdown) or len(re.findall("[\0-\x08\ufffd]", markdown)) > len(markdown) / 100:
+        return "it gave a file that is better converted here"
+    sizes: Counter[bool] = Counter()
+    for line in markdown.splitlines():
+        sizes[is_bare_link(line)] += len(without_links(line).strip())
+    if sizes[True] > sizes.total() * DOUBTED_LINK_SHARE:
+        return "its page is largely links"
+    return "its page is very short" if sizes[False] < DOUBTED_PROSE_CHARS else ""
+
+
+def tidied_page(download: Download, markdown: str, stated: Facts, *, has_json_ld: bool = True) -> Page:
+    """Markdown of a whole page, without what is not for reading."""
+    markdown = TAG_CHARACTERS.sub("", re.sub(r"\r\n?", "\n", markdown)).lstrip("\n")
+    markdown, front = take_front_matter(markdown)
+    markdown, described = take_json_ld(markdown) if has_json_ld else (markdown, Facts())
+    markdown = Document(markdown).rewritten(SKIP_LINK, lambda _: "")
+    markdown = with_absolute_links(markdown, partial(absolute, download.url))
+    facts = first_stated(stated, front, described, Facts(next_page=linked_next_page(markdown, download.url)))
+    markdown = without_link_runs(markdown)
+    page = download.page(Document(markdown), facts, doubt=doubt_about(markdown), is_second_hand=True)
+    return require_content(page, 1 if download.reader == "local" else OUTSIDE_LENIENCY)
+
+
+def offered_page(download: Download) -> Page:
+    """The Markdown that a site sends in place of its HTML."""
+    page = tidied_page(download, download.text(), Facts())
+    return replace(page, warning=require_legible(download, page.document))
+
+
+# --- Documents, notebooks and feeds ---
+
+
+def optional_module(name: str, kind: str, extra: str, package: str) -> Any:
     try:
-        import pypdfium2
+        return importlib.import_module(name)
     except ImportError:
-        raise Failure("this is a PDF, which needs the pdf extra: run uvx or uv run with `--with pypdfium2`") from None
+        advice = f"run uvx or uv run with `--with {package}`"
+        raise Failure(f"this is {kind}, which needs the {extra} extra: {advice}") from None
+
+
+def with_bookmarks(lines: list[str], bookmarks: list[tuple[int, str]]) -> list[str]:
+    """A page's lines, with each bookmark as a heading in place of the line that it names, or else where we are."""
+    keys = [slug(re.sub(r"^(?:Appendix |Chapter )?(?:[A-Z]|\d+)(?:\.\d+)*\.? ", "", line)) for line in lines]
+    result: list[str] = []
+    done = 0
+    for level, title in bookmarks:
+        key = slug(title)
+        at = next((at for at in range(done, len(lines)) if key in (keys[at], slug(lines[at]))), None)
+        if at is not None:
+            result += map(literal, lines[done:at])
+            title = lines[at]
+            done = at + 1
+        result.append(f"\n{'#' * min(level + 1, 6)} {literal(title)}\n")
+    return result + list(map(literal, lines[done:]))
+
+
+def pdf_document(texts: list[str], bookmarks: Mapping[int, list[tuple[int, str]]]) -> Document:
+    """Bookmarks are the headings, and where there are none the pages are."""
+    pages, entries = [], []
+    start = 0
+    for index, text in enumerate(texts):
+        name = f"Page {index + 1}"
+        # PDFium puts U+FFFE where it joined a word across two lines.
+        lines = [line for line in text.replace("\ufffe", "").splitlines() if line.strip()]
+        body = "\n".join(with_bookmarks(lines, bookmarks.get(index, []))).replace("\n\n\n", "\n\n").strip()
+        mark = f"[{name}]" if bookmarks else f"## {name}"
+        pages.append(f"{mark}\n\n{body or '(no text)'}\n\n")
+        entries.append(Section(name, start, start + len(pages[-1])))
+        start = entries[-1].end
+    anchors = {f"page={number}": entry.start for number, entry in enumerate(entries, 1)}
+    return Document("".join(pages), anchors=anchors, entries=entries)
+
+
+def pdf_page(download: Download) -> Page:
+    pdfium = optional_module("pypdfium2", "a PDF", "pdf", "pypdfium2")
+    texts = []
+    bookmarks = defaultdict(list)
     try:
-        with closing(pypdfium2.PdfDocument(body)) as pdf:
-            about, texts = pdf.get_metadata_dict(), []
+        with closing(pdfium.PdfDocument(download.body)) as pdf:
+            about = pdf.get_metadata_dict()
             for page in pdf:
                 with closing(page):
                     texts.append(page.get_textpage().get_text_range())
-    except pypdfium2.PdfiumError as error:
-        cause = "locked with a password" if "password" in str(error).lower() else "damaged or cut off"
+            for bookmark in pdf.get_toc():
+                if destination := bookmark.get_dest():
+                    bookmarks[destination.get_index()].append((bookmark.level, bookmark.get_title()))
+    except pdfium.PdfiumError as error:
+        is_locked = error.err_code == pdfium.raw.FPDF_ERR_PASSWORD
+        cause = "locked with a password" if is_locked else "damaged or cut off"
         raise Failure(f"the PDF is {cause}; look for another copy") from None
     if not any(map(str.strip, texts)):
         raise Failure("the PDF has no text, as it is scanned images; it needs OCR, or look for another copy")
-    # PDFium puts U+FFFE where it joined a word across two lines.
-    lines = ("\n".join(filter(None, map(literal, text.replace("\ufffe", "").splitlines()))) for text in texts)
-    markdown = "\n\n".join(f"## Page {count}\n\n{text or '(no text)'}" for count, text in enumerate(lines, 1))
-    return Page(url, reader, Document(markdown), about.get("Title") or file_name(url), about.get("Author", ""))
+    return download.page(pdf_document(texts, bookmarks), Facts(about["Title"] or download.file_name, about["Author"]))
 
 
-def file_name(url: str) -> str:
-    return unquote(url.partition("?")[0].rstrip("/").rpartition("/")[2])
+def office_page(download: Download) -> Page:
+    anydoc = optional_module("anydoc", "an office document or e-book", "documents", "firecrawl-anydoc")
+    try:
+        markdown = anydoc.to_markdown_bytes(download.body)
+    except anydoc.ConvertError as error:
+        cause = clip(one_line(str(error)), 100)
+        raise Failure(f"this is a binary file, and no document that can be read ({cause})") from None
+    if not markdown.strip():
+        raise Failure("the document has no text")
+    return download.page(Document(TAG_CHARACTERS.sub("", markdown)), Facts())
 
 
-def text_page(url: str, reader: str, text: str, content_type: str) -> Page:
-    if len(re.findall("[\0-\x06]", text[:2000])) > max(1, len(text[:2000]) // 100):
-        raise Failure(f"this is a binary file ({clip(content_type, 60) or 'of no stated type'}), not text")
-    if not text.strip():
-        raise Failure("the page is blank")
-    if MARKDOWN_PATH.search(url):
-        return markdown_page(url, reader, text)
-    if "markdown" in content_type:
-        return checked(markdown_page(url, reader, text))
-    return Page(url, reader, Document(text, is_markdown=False), file_name(url))
+def cell_text(value: Json) -> str:
+    """Notebooks keep text whole or as a list of lines, and tracebacks with their colours."""
+    return re.sub(r"\x1b\[[\d;]*m", "", "".join(value)).strip("\n")
+
+
+def cell_blocks(cell: Json, language: str) -> Iterator[str]:
+    source = cell_text(cell["source"])
+    if cell["cell_type"] != "code":
+        source = re.sub(r"data:[\w/+]++;base64,[\w+/=]++", "data:", source)
+        yield Part(Document(source), 0, len(source)).text()  # which closes its fences
+    elif source:
+        yield fenced(source, language)
+    for output in cell.get("outputs", ()):
+        data = output.get("data", {})
+        error = f"{output['ename']}: {output['evalue']}" if "ename" in output else ""
+        text = cell_text(output.get("text") or data.get("text/plain") or error)
+        yield f"Output:\n\n{fenced(text)}" if text else f"[Output: {literal(', '.join(data))}]"
+
+
+def notebook_page(download: Download) -> Page:
+    notebook = parse_json(download.text())
+    try:
+        language = re.sub(r"[^\w+#]", "", notebook["metadata"].get("language_info", {}).get("name", ""))
+        blocks = [block for cell in notebook["cells"] for block in cell_blocks(cell, language)]
+    except (AttributeError, LookupError, TypeError):  # JSON of some other kind
+        return text_page(download)
+    return download.page(Document(join_filled("\n\n", *blocks) or "The notebook is empty."), Facts())
+
+
+def feed_field(element: Any, *names: str) -> str:
+    """The text of the first of these children that has any, whatever their namespace."""
+    texts = ("".join(child.itertext()) for name in names for child in element.iterfind(f"{{*}}{name}"))
+    return next(filter(str.strip, texts), "").strip()
+
+
+def feed_entry(entry: Any, url: str) -> str:
+    links = entry.xpath("*[local-name()='link'][not(@rel) or @rel='alternate']/@href")
+    link = absolute(url, links[0] if links else feed_field(entry, "link"))
+    date = feed_field(entry, "pubDate", "published", "updated", "date")
+    about = join_filled(", ", literal(short_date(date)), link_target(link))
+    body = convert_html(feed_field(entry, "encoded", "content", "description", "summary"), link, full_page=True)
+    title = literal(unescape(feed_field(entry, "title")))
+    return join_filled("\n\n", f"## {title or '(no title)'}", about, nested(body.markdown))
+
+
+def feed_page(download: Download) -> Page:
+    parser = etree.XMLParser(encoding="utf-8", recover=True, resolve_entities=False, huge_tree=True)
+    root = etree.fromstring(download.text().lstrip().encode(), parser)
+    entries = [] if root is None else list(root.iter("{*}item", "{*}entry"))
+    if not entries:
+        return text_page(download)
+    document = Document("\n\n".join(feed_entry(entry, download.url) for entry in entries))
+    facts = Facts(feed_field(root, "title", "channel/{*}title"))
+    return download.page(document, facts, warning=require_legible(download, document))
+
+
+def nested(markdown: str) -> str:
+    """A post, made unable to pose as another post or to swallow the next: headings lowered, fences closed."""
+
+    def lowered(match: re.Match[str]) -> str:
+        return f"{'#' * min(heading_level(match) + 2, 6)} {match['title'] or match['underlined']}"
+
+    markdown = TAG_CHARACTERS.sub("", re.sub(r"\r\n?", "\n", markdown)).strip("\n")
+    markdown = Document(markdown).rewritten(HEADING_LINE, lowered)
+    return Part(Document(markdown), 0, len(markdown)).text()
+
+
+# --- Choosing one ---
+
+Converter = Callable[[Download], Page]
+NATIVE_CONVERTERS = (pdf_page, office_page)  # their libraries have no bound on time or memory
+DOCUMENT_START = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
+# Shown unaltered with full_page.
+RENDERED_FORMATS: dict[str, Converter] = {
+    r"""\s*+\{\s*+"(?:cells|nbformat|metadata)"\s*+:""": notebook_page,
+    r"\s*+(?:<[?!][^>]*+>\s*+)*+<(?:rss|feed|rdf:RDF)\b": feed_page,
+}
+
+
+def converter_for(download: Download) -> Converter:
+    """By how the download begins, and only then by its label, which is often wrong."""
+    label, start = download.content_type, download.text(2000)
+    if start.lstrip().startswith("%PDF-") or ("pdf" in label and "%PDF-" in start):
+        return pdf_page
+    if download.body.startswith(DOCUMENT_START):
+        return office_page
+    if not start.lstrip().startswith("<") and len(re.findall("[\0-\x06]", start)) > max(1, len(start) // 100):
+        raise binary_failure(label)
+    for pattern, converter in RENDERED_FORMATS.items():
+        if re.match(pattern, start):
+            return text_page if download.full_page else converter
+    if "html" in label or (HTML_START.match(start) and not re.search("text/|xml$", label)):
+        return html_page
+    return offered_page if "markdown" in label and not MARKDOWN_PATH.search(download.file_name) else text_page
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Cache
+# Scheduling
+#
+# For later sections: first_to_succeed, successes, outcome_of, deadline, Job, Store, Cache, Workers.
 # ---------------------------------------------------------------------------------------------------------------------
 
-log = logging.getLogger("searxng_mcp")
+MAX_CACHE_BYTES = 64_000_000
+LARGE_BYTES = 2_000_000  # up to here a conversion is over before anyone would want to stop it
+WORKER_IDLE_SECONDS = 20
+WORKER_BYTES = 1_000_000_000  # the memory that a worker may take, or 40 times the largest download if that is more
+
+Progress = Callable[[str], Awaitable[None]]
+
+
+async def no_progress(_message: str) -> None:
+    pass
+
+
+@contextmanager
+def deadline(limit_seconds: float) -> Iterator[None]:
+    with anyio.move_on_after(limit_seconds) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise Failure(f"no answer within {limit_seconds:g} s")
+
+
+async def outcome_of(work: Awaitable[T]) -> T | Failure:
+    try:
+        return await work
+    except Exception as error:
+        return as_failure(error)
+
+
+def successes(outcomes: Mapping[K, T | Failure]) -> dict[K, T]:
+    return {key: outcome for key, outcome in outcomes.items() if not isinstance(outcome, Failure)}
+
+
+async def first_to_succeed(
+    waiting: list[K],
+    attempt: Callable[[K], Awaitable[T]],
+    *,
+    wanted: int,
+    patience: Callable[[K], float] = lambda _: MAX_CALL_SECONDS,
+    limit_seconds: float = math.inf,
+    progress: Progress = no_progress,
+) -> dict[K, T | Failure]:
+    """Try the items in order, `wanted` at a time, until that many have succeeded or failed conclusively.
+
+    A failure starts the next at once, and silence for longer than the patience starts it alongside. An attempt may
+    reorder those that wait. Gives the outcome of each that was started, in that order.
+    """
+    outcomes: dict[K, T | Failure] = {}
+    turns = asyncio.Semaphore(wanted)
+    settled = count(1)
+
+    async def run(item: K) -> None:
+        overdue = asyncio.get_running_loop().call_later(patience(item), turns.release)
+        try:
+            outcome = outcomes[item] = await outcome_of(attempt(item))
+        finally:
+            overdue.cancel()
+        await progress(f"Tried {list(outcomes).index(item) + 1} of {len(outcomes) + len(waiting)}")
+        if isinstance(outcome, Failure) and not isinstance(outcome, Conclusive):
+            turns.release()
+        elif next(settled) == wanted:
+            group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        group.cancel_scope.deadline = anyio.current_time() + limit_seconds
+        while waiting:
+            await turns.acquire()
+            if group.cancel_scope.cancel_called:
+                break
+            outcomes[waiting[0]] = Unfinished("the site is too slow")
+            group.start_soon(run, waiting.pop(0))
+    return outcomes
+
+
+async def all_outcomes(
+    items: list[K], attempt: Callable[[K], Awaitable[T]], progress: Progress = no_progress
+) -> dict[K, T | Failure]:
+    return await first_to_succeed(items, attempt, wanted=len(items), progress=progress)
 
 
 class Job(Generic[T]):
-    """Work in a task of its own, which ends in a result or a Failure.
+    """Work in a task of its own, which several may wait for.
 
     It is stopped through an anyio scope, because httpcore strands connections when asyncio cancels it.
     """
@@ -2186,136 +3230,232 @@ class Job(Generic[T]):
     def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
         self.scope = anyio.CancelScope()
         self.task = asyncio.create_task(self.run(work))
+        self.waiters = 0
 
     async def run(self, work: Callable[[], Awaitable[T]]) -> T | Failure:
         with self.scope:
-            try:
-                return await work()
-            except Failure as failure:
-                failure.__context__ = None  # or the frames would keep whole downloads alive
-                return failure.with_traceback(None)
-            except Exception as error:  # a bug must not take down the rest of a batch; its message may hold a URL
-                log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-                return Failure(f"searxng-mcp met an internal error ({type(error).__name__}); its log has the place")
+            return await outcome_of(work())
         return Failure("cancelled")
 
     async def result(self) -> T:
-        if isinstance(outcome := await asyncio.shield(self.task), Failure):
+        outcome = await asyncio.shield(self.task)
+        if isinstance(outcome, Failure):
             raise copy.copy(outcome)
         return outcome
 
 
-@contextmanager
-def jobs() -> Iterator[dict[Any, Job[Any]]]:
-    """Named jobs that are stopped when the block is left."""
-    running: dict[Any, Job[Any]] = {}
-    try:
-        yield running
-    finally:
-        for job in running.values():
-            job.scope.cancel()
+@dataclass(frozen=True, slots=True)
+class Kept:
+    value: Any
+    expiry: float
+    size: int
 
 
-async def finished(running: dict[T, Job[Any]], timeout: float | None = None) -> dict[T, Any]:
-    """Wait until a job ends or the time is up. Takes out those that ended, and gives their outcomes."""
-    await asyncio.wait([job.task for job in running.values()], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-    return {name: running.pop(name).task.result() for name in [name for name in running if running[name].task.done()]}
+class Store:
+    """Values that expire. When it is full, those that were used longest ago go."""
+
+    def __init__(self, clock: Callable[[], float], capacity: int) -> None:
+        self.clock = clock
+        self.room = capacity
+        self.entries: OrderedDict[Hashable, Kept] = OrderedDict()
+
+    def get(self, key: Hashable) -> Any:
+        if self.seconds_left(key) <= 0:
+            return None
+        self.entries.move_to_end(key)
+        return self.entries[key].value
+
+    def seconds_left(self, key: Hashable) -> float:
+        return self.entries[key].expiry - self.clock() if key in self.entries else 0
+
+    def put(self, key: Hashable, value: object, lifetime: float, size: int = 1) -> None:
+        if key in self.entries:
+            self.room += self.entries.pop(key).size
+        self.entries[key] = Kept(value, self.clock() + lifetime, size)
+        self.room -= size
+        while self.room < 0 and len(self.entries) > 1:  # the newest stays, so that it can be paged
+            _, oldest = self.entries.popitem(last=False)
+            self.room += oldest.size
 
 
 class Cache:
     """Keeps results, but not failures or what is given no size, and lets identical calls in flight share one job."""
 
     def __init__(self, config: Config) -> None:
-        self.seconds, self.clock = config.cache_seconds, config.clock
-        self.entries: OrderedDict[Hashable, tuple[float, int, Any]] = OrderedDict()  # expiry, bytes, value
-        self.bytes = 0
-        self.flights: dict[Hashable, Job[Any]] = {}
-        self.waiting: Counter[Hashable] = Counter()
+        self.lifetime = config.cache_seconds
+        self.store = Store(config.clock, MAX_CACHE_BYTES)
+        self.jobs: dict[Hashable, Job[Any]] = {}
 
     async def get(self, key: Hashable, work: Callable[[], Awaitable[T]], size: Callable[[T], int]) -> T:
-        if key in self.entries and self.entries[key][0] > self.clock():
-            self.entries.move_to_end(key)
-            return cast(T, self.entries[key][2])
-        if key not in self.flights:
-            self.flights[key] = Job(work)
-        job: Job[T] = self.flights[key]
-        self.waiting[key] += 1
-        try:
-            self.store(key, value := await job.result(), size(value))
+        async def work_and_keep() -> T:
+            value = await work()
+            if self.lifetime and (taken := size(value)):
+                self.store.put(key, value, self.lifetime, taken)
             return value
-        finally:
-            self.waiting[key] -= 1
-            if not self.waiting[key]:  # the last to leave stops the work
-                del self.waiting[key]
-                self.flights.pop(key).scope.cancel()
 
-    def store(self, key: Hashable, value: object, size: int) -> None:
-        if not self.seconds or not size:
-            return
-        self.bytes += size - self.entries.pop(key, (0, 0))[1]
-        self.entries[key] = (self.clock() + self.seconds, size, value)
-        while self.bytes > MAX_CACHE_BYTES and len(self.entries) > 1:  # the newest stays, so that it can be paged
-            self.bytes -= self.entries.popitem(last=False)[1][1]
-
-
-class Rests:
-    """The services that are being left alone, and why."""
-
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.clock = clock
-        self.until: dict[str, tuple[float, str]] = {}
-
-    def begin(self, name: str, cause: Unavailable) -> None:
-        self.until[name] = (self.clock() + min(cause.rest_seconds, 86_400), str(cause))
-
-    @contextmanager
-    def guarding(self, name: str) -> Iterator[None]:
-        """Refuses to run the block during a rest, and begins one if the block finds the service unavailable."""
-        until, cause = self.until.get(name, (-math.inf, ""))
-        if (left := until - self.clock()) > 0:
-            raise Failure(f"not asked for another {math.ceil(left)} s after this: {cause}")
+        if kept := self.store.get(key):
+            return cast(T, kept)
+        job: Job[T] = self.jobs.get(key) or self.jobs.setdefault(key, Job(work_and_keep))
+        job.waiters += 1
         try:
-            yield
-        except Unavailable as error:
-            self.begin(name, error)
+            return await job.result()
+        finally:
+            job.waiters -= 1
+            if not job.waiters:  # the last to leave stops the work
+                self.jobs.pop(key).scope.cancel()
+
+
+# A worker loads this very file. multiprocessing would run the importer's main script again in it.
+WORKER_PROGRAM = """
+import importlib.machinery, importlib.util, sys
+file, memory, *sys.path[:] = sys.argv[1:]
+loader = importlib.machinery.SourceFileLoader("searxng_mcp", file)
+spec = importlib.util.spec_from_loader(loader.name, loader)
+module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+loader.exec_module(module)
+module.serve_conversions(int(memory))
+"""
+TOO_COSTLY = "converting it took too much memory, or crashed; look for another copy"
+
+
+class Unpickler(pickle.Unpickler):
+    """This module has another name on the other side when it runs as a script or lies in a package."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return globals().get(name) or super().find_class(module, name)
+
+
+def send_value(value: object, pipe: IO[bytes]) -> None:
+    pickle.dump(value, pipe)
+    pipe.flush()
+
+
+def serve_conversions(most_bytes: int) -> None:
+    """A worker's life. It converts in a thread, so that it sees at once when its parent's end of the pipe closes."""
+
+    def convert(work: Callable[[], Page]) -> None:
+        try:
+            send_value(work(), sys.stdout.buffer)
+        except MemoryError:
+            os._exit(1)
+        except Exception as error:
+            send_value(as_failure(error), sys.stdout.buffer)
+
+    with suppress(ImportError, ValueError):  # not every system offers a cap
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
+    try:
+        while True:
+            threading.Thread(target=convert, args=[Unpickler(sys.stdin.buffer).load()]).start()
+    finally:
+        os._exit(0)
+
+
+class Child(subprocess.Popen[bytes]):
+    """A process that we talk to through pipes. It is in a session of its own, so Ctrl-C reaches only us."""
+
+    stdin: IO[bytes]
+    stdout: IO[bytes]
+
+    def __init__(self, *command: str, **options: Any) -> None:
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True, **options)
+
+    def ask(self, work: Callable[[], Page]) -> Page | Failure:
+        try:
+            send_value(work, self.stdin)
+            return cast(Page | Failure, Unpickler(self.stdout).load())
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            self.wait()
+            return Failure(TOO_COSTLY)
+
+    def stop(self) -> None:
+        self.terminate()
+        threading.Thread(target=self.reap, daemon=True).start()  # freeing a gigabyte takes a while
+
+    def reap(self) -> None:
+        with suppress(OSError), self:  # which closes the pipes, and waits
+            pass
+
+
+class Workers:
+    """Runs the work that would stall the event loop: in a thread, or, if it may have to be stopped, in a process."""
+
+    def __init__(self, config: Config) -> None:
+        self.memory = max(WORKER_BYTES, 40 * config.max_bytes)
+        self.threads = anyio.CapacityLimiter(8)
+        self.processes = asyncio.Semaphore(min((os.cpu_count() or 1) + 2, 8))  # a slow file or two don't block the rest
+        self.idle: list[Child] = []
+        self.retirement: asyncio.TimerHandle | None = None
+
+    async def convert(self, download: Download, converter: Converter | None = None) -> Page:
+        """The one way from bytes to a page."""
+        converter = converter or converter_for(download)
+        size = math.inf if converter in NATIVE_CONVERTERS else len(download.body)
+        return await self.run(partial(converter, download), size)
+
+    async def run(self, work: Callable[[], Page], size: float) -> Page:
+        if size <= LARGE_BYTES:
+            return await self.in_thread(work)
+        async with self.processes:
+            outcome = await self.in_process(work)
+        if isinstance(outcome, Failure):
+            raise outcome
+        return outcome
+
+    async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await anyio.to_thread.run_sync(work, *arguments, abandon_on_cancel=True, limiter=self.threads)
+
+    async def in_process(self, work: Callable[[], Page]) -> Page | Failure:
+        worker = self.take_worker()
+        try:
+            outcome = await anyio.to_thread.run_sync(worker.ask, work, abandon_on_cancel=True)
+        except BaseException:
+            worker.stop()
             raise
+        self.idle.append(worker)
+        if self.retirement:
+            self.retirement.cancel()
+        self.retirement = asyncio.get_running_loop().call_later(WORKER_IDLE_SECONDS, self.retire)
+        return outcome
+
+    def take_worker(self) -> Child:
+        while self.idle:
+            worker = self.idle.pop()
+            if worker.poll() is None:
+                return worker
+            worker.stop()
+        return Child(sys.executable, "-P", "-c", WORKER_PROGRAM, __file__, str(self.memory), *map(str, sys.path))
+
+    def retire(self) -> None:
+        while self.idle:
+            self.idle.pop().stop()
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Guarded HTTP
+#
+# For later sections: the tests of addresses and URLs, Response, Web, Chain.
 # ---------------------------------------------------------------------------------------------------------------------
 
+MAX_REDIRECTS = 10
 # Ranges that some Python versions call global. IPv6 outside 2000::/3 is refused as well.
-SPECIAL_NETWORKS = tuple(map(ip_network, ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")))
-PRIVATE_NAME = re.compile(
-    r"^[^.]*\.?$|\.(?:localhost|local|internal|lan|home|corp|intranet|arpa|onion|[\d]+|0x\w*)\.?$"
-)
-BINARY_TYPE = re.compile(
-    r"(?:image|audio|video|font|model)/|application/(?:[\w.-]*(?:zip|tar|rar|7z|xz|zstd|wasm|msword)\b|vnd\.(?:ms-|openxml|oasis))"
-)
+SPECIAL_NETWORKS = ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")
+PRIVATE_NAME = re.compile(r"^[^.]*\.?$|\.(?:localhost|local|internal|lan|home|corp|intranet|arpa|onion|\d+|0x\w*)\.?$")
+BINARY_TYPE = re.compile(r"(?:image|audio|video|font|model)/|application/[\w.-]*(?:zip|tar|rar|7z|xz|zstd|wasm)\b")
 TEXT_PATH = re.compile(
     r"\.(?:c|cc|cfg|cjs|conf|cpp|cs|css|csv|diff|go|h|hpp|ini|ipynb|java|js|json|jsonl|jsx|kt|lock|log|lua|markdown|md"
     r"|mjs|nix|patch|py|pyi|rb|rs|rst|sh|sql|swift|tex|toml|ts|tsv|tsx|txt|xml|yaml|yml|zig)$",
     re.I,
 )
-REDIRECT_LOOP = f"more than {MAX_REDIRECTS} redirects, probably a loop"
-TRANSPORT_ERRORS = (
-    httpcore.NetworkError,
-    httpcore.TimeoutException,
-    httpcore.ProtocolError,
-    httpcore.ProxyError,
-    OSError,
-)
+TRACKING = re.compile(r"(?<=[?&])(?:utm_\w+|fbclid|gclid|msclkid|mc_[ce]id|srsltid|igshid|yclid|ref_src)=[^&#]*+&?")
+UNKNOWN_ISSUER = (2, 18, 19, 20, 21)  # OpenSSL's codes for a chain that leads to no root that we have
+NO_CONNECTION = (httpcore.ConnectError, httpcore.ConnectTimeout, httpcore.ProxyError)
+CONNECTION_CLOSED = (httpcore.RemoteProtocolError, httpcore.ReadError, httpcore.WriteError)
+TRANSPORT_ERRORS = (*NO_CONNECTION, httpcore.NetworkError, httpcore.ProtocolError, OSError, zlib.error)
 
-
-def is_public(address: str) -> bool:
-    ip = ip_address(address)
-    if ip.version == 6:
-        if ip.ipv4_mapped or ip in ip_network("64:ff9b::/96"):  # an IPv4 address in disguise
-            ip = ip_address(int(ip) & 0xFFFFFFFF)
-        elif ip not in ip_network("2000::/3"):
-            return False
-    return ip.is_global and not ip.is_multicast and not any(ip in each for each in SPECIAL_NETWORKS)
+parse_network = lru_cache(partial(ip_network, strict=False))
 
 
 def in_networks(host: str, networks: Iterable[Network | str]) -> bool:
@@ -2323,9 +3463,19 @@ def in_networks(host: str, networks: Iterable[Network | str]) -> bool:
     for each in networks:
         with suppress(ValueError):
             ip = ip_address(host)
-            if (getattr(ip, "ipv4_mapped", None) or ip) in ip_network(each, strict=False):
+            if (getattr(ip, "ipv4_mapped", None) or ip) in parse_network(each):
                 return True
     return False
+
+
+def is_public(address: str) -> bool:
+    ip = ip_address(address)
+    if ip.version == 6:
+        if ip.ipv4_mapped or ip in parse_network("64:ff9b::/96"):  # an IPv4 address in disguise
+            ip = ip_address(int(ip) & 0xFFFFFFFF)
+        elif ip not in parse_network("2000::/3"):
+            return False
+    return ip.is_global and not ip.is_multicast and not in_networks(str(ip), SPECIAL_NETWORKS)
 
 
 def is_loopback(host: str) -> bool:
@@ -2333,37 +3483,34 @@ def is_loopback(host: str) -> bool:
 
 
 def bypasses_proxy(url: httpx.URL, no_proxy: str) -> bool:
-    entries = [entry.lstrip("*.") or "*" for entry in re.findall(r"[^\s,]+", re.sub(r"[\[\]]", "", no_proxy))]
-    names = (f".{url.host}", f".{url.host}:{url.port or {'http': 80, 'https': 443}[url.scheme]}")
-    listed = any(entry == "*" or name.endswith(f".{entry}") for entry in entries for name in names)
-    return listed or in_networks(url.host, entries)
+    entries = re.findall(r"[^\s,]+", re.sub(r"[\[\]]", "", no_proxy))
+    endings = tuple(f".{entry.lstrip('*.')}" for entry in entries)
+    port = url.port or (443 if url.scheme == "https" else 80)
+    is_listed = f".{url.host}".endswith(endings) or f".{url.host}:{port}".endswith(endings)
+    return is_listed or "*" in entries or in_networks(url.host, entries)
 
 
-def shown(url: httpx.URL | str) -> str:
+def without_login(url: httpx.URL | str) -> str:
     """A URL without its user name and password, even one that holds a bare slash."""
     return re.sub(r"^((?:[^/]*//)?+)(?:[^/?#]*@|[^/?#:\[]*:(?!\d+[/?#]).*@)", r"\1", str(url))
 
 
+def without_tracking(url: httpx.URL | str) -> str:
+    return TRACKING.sub("", str(url)).rstrip("?&")
+
+
 def page_url(text: str) -> httpx.URL:
-    """A URL as a model or a redirect gave it."""
+    """A URL as a model or a redirect gave it, without its fragment."""
     text = re.sub(r"[\t\r\n\ud800-\udfff]", "", text).strip(" <\"'`").removesuffix(">")
     if len(text) > MAX_URL_CHARS:
         raise Failure(f"the URL is longer than the limit of {MAX_URL_CHARS:,} characters")
     if not re.match(r"[a-z][a-z0-9+.-]*:(?!\d+(?:[/?#]|$))", text, re.I):
-        has_port = re.match(r"[^/?#]*:(?!443)\d+(?:[/?#]|$)", text)
-        text = f"{'http' if has_port else 'https'}://{text.removeprefix('//')}"
-    try:
-        return http_url(text if "://" in text else "")
-    except ValueError:
-        raise Failure("only http and https URLs with a valid host and port can be read") from None
-
-
-@contextmanager
-def deadline(limit_seconds: float, kind: type[Failure] = Failure) -> Iterator[None]:
-    with anyio.move_on_after(limit_seconds) as scope:
-        yield
-    if scope.cancelled_caught:
-        raise kind(f"no answer within {limit_seconds:g} s")
+        scheme = "http" if re.match(r"[^/?#]*:(?!443)\d+(?:[/?#]|$)", text) else "https"  # by its port
+        text = f"{scheme}://{text.removeprefix('//')}"
+    if "://" in text:
+        with suppress(ValueError):
+            return http_url(text.partition("#")[0])
+    raise Failure("only http and https URLs with a valid host and port can be read")
 
 
 @dataclass(frozen=True)
@@ -2371,7 +3518,7 @@ class Response:
     url: httpx.URL
     status: int
     headers: httpx.Headers
-    body: bytes
+    body: bytes = b""
 
     @property
     def content_type(self) -> str:
@@ -2381,19 +3528,18 @@ class Response:
     def status_line(self) -> str:
         return f"HTTP {self.status} {responses.get(self.status, '')}".strip()
 
-    def text(self) -> str:
-        return decode(self.body, self.content_type)
+    def download(self, url: str, reader: str, *, full_page: bool = False) -> Download:
+        return Download(url, reader, self.content_type, self.body, full_page)
 
     def json(self) -> Json:
-        """The body's value, or None if it is not JSON."""
-        with suppress(ValueError, RecursionError):
-            return json.loads(self.body.decode("utf-8-sig", "replace"))
-        return None
+        return parse_json(self.body.decode("utf-8-sig", "replace"))
 
-    def unavailable(self, message: str, default_seconds: float = 60) -> Unavailable:
+    def wait_seconds(self, default: float) -> float:
+        """How long the server asks to be left alone."""
         wait = self.headers.get("retry-after", "")
-        date = parsedate_tz(wait)
-        return Unavailable(message, mktime_tz(date) - time.time() if date else number(wait, int(default_seconds)))
+        if date := parsedate_tz(wait):
+            return mktime_tz(date) - time.time()
+        return number(wait, int(default))
 
 
 @contextmanager
@@ -2401,8 +3547,9 @@ def documented_format(service: str) -> Iterator[None]:
     """Lets the block read a service's JSON as its docs describe it, without a check on every field."""
     try:
         yield
-    except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
-        raise Unavailable(f"the reply is not in the format of {service}") from None
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        log.warning("The reply of %s is not in its format (%s)", service, type(error).__name__)
+        raise Failure(f"the reply is not in the format of {service}") from None
 
 
 class Guard(httpcore.AsyncNetworkBackend):
@@ -2419,9 +3566,9 @@ class Guard(httpcore.AsyncNetworkBackend):
         return []
 
     async def addresses(self, host: str, *, proxied: bool = False) -> list[str]:
-        """A network with a proxy may have no DNS for outside names, so there a public-looking name is enough."""
         found = await self.resolve(host)
-        if not found and not (proxied and not PRIVATE_NAME.search(host)):
+        # A network with a proxy may have no DNS for outside names, so there a public-looking name is enough.
+        if not found and (not proxied or PRIVATE_NAME.search(host)):
             raise Failure(f"the host {host} was not found; check its spelling")
         if not all(is_public(each) or in_networks(each, self.config.allowed_networks) for each in found):
             raise Failure(f"{host} is not a public address; to read it, add its network to SEARXNG_MCP_ALLOW_NETWORKS")
@@ -2445,36 +3592,48 @@ async def read_body(response: httpcore.Response, headers: httpx.Headers, max_byt
     if number(headers.get("content-length"), 0) > max_bytes:
         raise Failure(too_large)
     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if coding in ("gzip", "x-gzip", "deflate") else None
-    chunks, size, received = [], 0, 0
+    body = io.BytesIO()
+    received = 0
     async for chunk in response.aiter_stream():
         received += len(chunk)
-        chunks.append(inflater.decompress(chunk, max_bytes + 1 - size) if inflater else chunk)
-        if max(received, size := size + len(chunks[-1])) > max_bytes:
+        body.write(inflater.decompress(chunk, max_bytes + 1 - body.tell()) if inflater else chunk)
+        if max(received, body.tell()) > max_bytes:
             raise Failure(too_large)
     if inflater and received and (not inflater.eof or inflater.unused_data.startswith(b"\x1f\x8b")):
-        raise zlib.error
-    return b"".join(chunks)
+        raise zlib.error  # cut off, or in several parts
+    return body.getvalue()
 
 
-def transport_failure(error: Exception, url: httpx.URL, proxy: httpx.URL | None) -> Failure:
-    place = url.netloc.decode() + (f" through the proxy {proxy.netloc.decode()}" if proxy else "")
-    if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return Unavailable(f"the certificate of {place} is not trusted; for a private CA, set SSL_CERT_FILE")
-    if "SSL" in str(error):
-        return Unavailable(f"TLS with {place} failed; it may speak only http://")
-    if isinstance(error, httpcore.ConnectError | httpcore.ConnectTimeout | httpcore.ProxyError):
-        return Unavailable(f"could not connect to {place}")
-    return Failure(f"the reply from {place} broke off or was malformed; try again")
+def connection_trouble(error: Exception, place: str) -> str:
+    cause = error.args[0] if error.args else None
+    if not isinstance(cause, ssl.SSLError):
+        return f"could not connect to {place}"
+    if not isinstance(cause, ssl.SSLCertVerificationError):
+        return f"TLS with {place} failed; it may speak only http://"
+    if cause.verify_code in UNKNOWN_ISSUER:
+        return f"the certificate of {place} is not trusted; for a private CA, set SSL_CERT_FILE"
+    return f"the certificate of {place} is not valid ({cause.verify_message.rstrip('.')}), which only the site can mend"
+
+
+@dataclass(frozen=True)
+class Route:
+    """How requests travel. Each route has its pool of connections."""
+
+    scheme: str
+    proxy: httpx.URL | None
+    is_trusted: bool
+    keeps_alive: bool = True
 
 
 class Web:
     """Makes every request. It uses httpx's connection pool directly, which keeps no cookies and logs no URLs."""
 
     def __init__(self, config: Config) -> None:
-        self.config, self.guard = config, Guard(config)
-        self.pools: dict[Hashable, httpcore.AsyncConnectionPool] = {}
+        self.config = config
+        self.guard = Guard(config)
+        self.pools: dict[Route, httpcore.AsyncConnectionPool] = {}
         # Pages share one limit and each service has its own, so that one that hangs cannot starve the rest.
-        self.slots: dict[bytes, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(config.max_parallel))
+        self.slots: dict[bytes, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, config.max_parallel))
 
     @cached_property
     def tls(self) -> ssl.SSLContext:
@@ -2485,131 +3644,372 @@ class Web:
         except OSError:
             raise Failure("SSL_CERT_FILE or REQUESTS_CA_BUNDLE must name a file of PEM certificates") from None
 
-    def pool(self, url: httpx.URL, proxy: httpx.URL | None, *, guarded: bool) -> httpcore.AsyncConnectionPool:
-        if (key := (url.scheme, proxy, guarded)) not in self.pools:
-            login = (proxy.username.encode(), proxy.password.encode()) if proxy and proxy.userinfo else None
-            tls = self.tls if proxy and proxy.scheme == "https" else None
-            self.pools[key] = httpcore.AsyncConnectionPool(
-                ssl_context=self.tls if url.scheme == "https" else None,
-                proxy=httpcore.Proxy(shown(proxy), login, ssl_context=tls) if proxy else None,
-                network_backend=self.guard if guarded and not proxy else self.config.backend,
+    def route(self, url: httpx.URL, *, trusted: bool) -> Route:
+        proxy = self.config.https_proxy if url.scheme == "https" else self.config.http_proxy
+        if proxy and ((trusted and is_loopback(url.host)) or bypasses_proxy(url, self.config.no_proxy)):
+            proxy = None
+        return Route(url.scheme, proxy, trusted)
+
+    def proxy(self, url: httpx.URL) -> httpcore.Proxy:
+        login = (url.username.encode(), url.password.encode()) if url.userinfo else None
+        return httpcore.Proxy(without_login(url), login, ssl_context=self.tls if url.scheme == "https" else None)
+
+    def pool(self, route: Route) -> httpcore.AsyncConnectionPool:
+        if route not in self.pools:
+            self.pools[route] = httpcore.AsyncConnectionPool(
+                ssl_context=self.tls if route.scheme == "https" else None,
+                proxy=self.proxy(route.proxy) if route.proxy else None,
+                network_backend=self.config.backend if route.is_trusted or route.proxy else self.guard,
                 max_connections=None,  # the pool loses a slot for each request that is cancelled in its queue
-                max_keepalive_connections=20,
+                max_keepalive_connections=20 if route.keeps_alive else 0,
                 keepalive_expiry=4,
             )
-        return self.pools[key]
-
-    def proxy_for(self, url: httpx.URL, *, trusted: bool) -> httpx.URL | None:
-        proxy = self.config.https_proxy if url.scheme == "https" else self.config.http_proxy
-        direct = not proxy or (trusted and is_loopback(url.host)) or bypasses_proxy(url, self.config.no_proxy)
-        return None if direct else proxy
+        return self.pools[route]
 
     def request(self, url: httpx.URL, extra: Mapping[str, str], body: bytes | None) -> httpcore.Request:
-        headers = httpx.Headers({"Accept": "*/*", "Accept-Encoding": "gzip", "Accept-Language": "*"})
-        headers["User-Agent"] = self.config.user_agent
+        headers = {
+            "host": url.netloc.decode(),
+            "accept": "*/*",
+            "accept-encoding": "gzip",
+            "accept-language": "*",
+            "user-agent": self.config.user_agent,
+        }
         if url.userinfo:
-            headers["Authorization"] = f"Basic {base64.b64encode(f'{url.username}:{url.password}'.encode()).decode()}"
-        headers.update(extra)
+            login = f"{url.username}:{url.password}".encode()
+            headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        if body:
+            headers["content-length"] = str(len(body))
+        headers |= {name.lower(): value for name, value in extra.items()}
         return httpcore.Request(
-            "GET" if body is None else "POST",
+            "POST" if body else "GET",
             httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path),
-            headers=httpx.Request("GET", url, headers=headers, content=body).headers.raw,  # adds Host and the length
+            headers=[(name.title(), value.encode()) for name, value in headers.items()],
             content=body,
             extensions={"timeout": {"connect": 10}},
         )
 
+    async def open(self, request: httpcore.Request, route: Route) -> httpcore.Response:
+        try:
+            return await self.pool(route).handle_async_request(request)
+        except CONNECTION_CLOSED:  # a server may close a kept connection just as it is used again
+            return await self.pool(replace(route, keeps_alive=False)).handle_async_request(request)
+
+    async def receive(self, url: httpx.URL, reply: httpcore.Response, *, is_page: bool) -> Response:
+        response = Response(url, reply.status, httpx.Headers(reply.headers))
+        if 300 <= reply.status < 400 or (is_page and reply.status >= 400):
+            return response
+        may_be_mislabelled = TEXT_PATH.search(url.path) or DOCUMENT_PATH.search(url.path)
+        if is_page and BINARY_TYPE.match(response.content_type) and not may_be_mislabelled:
+            raise binary_failure(response.content_type)
+        return replace(response, body=await read_body(reply, response.headers, self.config.max_bytes))
+
     async def send(
         self, url: httpx.URL, headers: Mapping[str, str], body: bytes | None = None, *, trusted: bool = True
     ) -> Response:
-        """One request. Only a service that the config names is trusted to be at any address."""
-        if (proxy := self.proxy_for(url, trusted=trusted)) and not trusted:
-            await self.guard.addresses(url.raw_host.decode(), proxied=True)
-        pool = self.pool(url, proxy, guarded=not trusted)
+        """One request. Only a service that the settings name is trusted to be at any address."""
+        route = self.route(url, trusted=trusted)
+        place = url.netloc.decode()
+        if route.proxy:
+            place += f" through the proxy {route.proxy.netloc.decode()}"
+            if not trusted:
+                await self.guard.addresses(url.raw_host.decode(), proxied=True)
         try:
             async with self.slots[url.netloc if trusted else b""]:
-                reply = await pool.handle_async_request(self.request(url, headers, body))
+                reply = await self.open(self.request(url, headers, body), route)
                 async with aclosing(reply):
-                    response = Response(url, reply.status, httpx.Headers(reply.headers), b"")
-                    if 300 <= reply.status < 400:
-                        return response
-                    if BINARY_TYPE.match(response.content_type) and not TEXT_PATH.search(url.path):
-                        raise Failure(f"this is a binary file ({clip(response.content_type, 60)}), not text")
-                    return replace(response, body=await read_body(reply, response.headers, self.config.max_bytes))
-        except (*TRANSPORT_ERRORS, zlib.error) as error:
-            raise transport_failure(error, url, proxy) from None
-
-    async def get(self, url: httpx.URL | str, headers: Mapping[str, str], *, trusted: bool = True) -> Response:
-        """Follows redirects. Trust and credentials stay with the first origin."""
-        first = url = httpx.URL(url)
-        for _ in range(MAX_REDIRECTS + 1):
-            home = (url.scheme, url.netloc) == (first.scheme, first.netloc)
-            sent = {name: value for name, value in headers.items() if home or name != "Authorization"}
-            response = await self.send(url, sent, trusted=trusted and home)
-            if response.status not in (301, 302, 303, 307, 308) or "location" not in response.headers:
-                return response
-            url = redirect_target(url, response.headers["location"])
-        raise Failure(REDIRECT_LOOP)
+                    return await self.receive(url, reply, is_page=not trusted and "Accept" in headers)
+        except NO_CONNECTION as error:
+            kind = Unreachable if trusted else Failure
+            raise kind(connection_trouble(error, place)) from None
+        except TRANSPORT_ERRORS:
+            raise Failure(f"the reply from {place} broke off or was malformed; try again") from None
 
     async def aclose(self) -> None:
         for pool in self.pools.values():
             await pool.aclose()
 
 
-def redirect_target(url: httpx.URL, location: str) -> httpx.URL:
-    try:
-        return page_url(absolute(str(url), location))
-    except Failure:
-        raise Failure("it redirects to something that is not a valid http or https URL") from None
+class Chain:
+    """The requests that lead to one page. They share their cookies, and one count of redirects of any kind."""
 
+    def __init__(self, web: Web, url: httpx.URL | str, headers: Mapping[str, str], *, trusted: bool) -> None:
+        self.web = web
+        self.first = self.url = httpx.URL(url)
+        self.headers = headers
+        self.is_trusted = trusted
+        self.cookies: httpx.Cookies | None = None
+        self.redirects = 0
 
-class Workers:
-    """Threads for the work that would stall the event loop.
+    async def fetch(self) -> Response:
+        """Follows HTTP's redirects. Trust and credentials stay with the first origin."""
+        while True:
+            is_home = (self.url.scheme, self.url.netloc) == (self.first.scheme, self.first.netloc)
+            headers = {name: value for name, value in self.headers.items() if is_home or name != "Authorization"}
+            if self.cookies and (cookie := httpx.Request("GET", self.url, cookies=self.cookies).headers.get("cookie")):
+                headers["Cookie"] = cookie
+            response = await self.web.send(self.url, headers, trusted=self.is_trusted and is_home)
+            if response.status not in (301, 302, 303, 307, 308) or "location" not in response.headers:
+                return response
+            self.redirect(response, response.headers["location"])
 
-    Large pages take turns, which bounds memory and loses nothing under the GIL. PDFs must take turns.
-    """
-
-    def __init__(self) -> None:
-        sizes = {"small": 4, "large": 1, "pdf": 1, "views": 4}
-        self.lanes = {lane: ThreadPoolExecutor(size) for lane, size in sizes.items()}
-
-    async def run(self, lane: str, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self.lanes[lane], work, *arguments)
-
-    async def convert(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
-        return await self.run("large" if size > 2_000_000 else "small", work, *arguments)
-
-    def close(self) -> None:
-        for lane in self.lanes.values():
-            lane.shutdown(wait=False, cancel_futures=True)
+    def redirect(self, response: Response, location: str) -> None:
+        self.redirects += 1
+        if self.redirects > MAX_REDIRECTS:
+            raise Failure(f"more than {MAX_REDIRECTS} redirects, probably a loop")
+        self.cookies = self.cookies or httpx.Cookies()
+        setting_cookies = [
+            ("set-cookie", value) for value in response.headers.get_list("set-cookie") if value.isascii()
+        ]
+        self.cookies.extract_cookies(
+            httpx.Response(200, headers=setting_cookies, request=httpx.Request("GET", self.url))
+        )
+        try:
+            self.url = page_url(absolute(str(self.url), location))
+        except Failure:
+            raise Failure("it redirects to something that is not a valid http or https URL") from None
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # SearXNG
+#
+# For later sections: Hit, Extra, Results, Instance, Searxng, plain, SITE_OPERATOR.
 # ---------------------------------------------------------------------------------------------------------------------
 
-START_SEARXNG = "docker run -d -p 127.0.0.1:8888:8080 searxng/searxng"
-TURN_JSON_ON = "use_default_settings: true\nsearch: {formats: [html, json]}"
+START_ONE = (
+    "Run with --embedded (or SEARXNG_URL=embedded) for a private SearXNG, set SEARXNG_URL to a running one, "
+    "or start one: docker run -d -p 127.0.0.1:8888:8080 searxng/searxng"
+)
 CREDENTIALS = "check SEARXNG_URL, and put any credentials in it or in SEARXNG_HEADERS"
 LIMITER = (
     "its limiter refused the search; turn the limiter off, or add this machine's address to pass_ip in limiter.toml"
 )
 SEARCH_COMMAND = r"(?:!!|[!:]\w|<\d+(?!\S))"  # a word that SearXNG takes for a bang, a language or a timeout
 PHRASE = re.compile(r'(?<!\S)(-?"[^"]*")')
-SITE_OPERATOR = re.compile(r"""(?<![^\s(])(-?)site:["']?(?:https?://)?[*.]*([^\s"'()]+)["']?""", re.I)
-TRACKING_KEY = re.compile(r"utm_\w+|fbclid|gclid|msclkid|mc_[ce]id|srsltid|igshid|yclid|ref_src")
-# What makes a news item, an image, a video or a paper useful: our name for it, and SearXNG's names.
+SITE_OPERATOR = re.compile(r"""(?<![^\s(])(-?)site:["']?(?:https?://)?[*.]*+([^\s"'()]+)["']?""", re.I)
+URL_PARTS = re.compile(r"(?:\w+://)?(?:[^/?#]*@)?([^/?#]*)([^?#]*)\??([^#]*)(#[/!].*|).*", re.S)
+MAX_GET_BYTES = 3_500  # what fits in the request buffers of uWSGI and nginx
+RANK_DAMPING = 60  # reciprocal rank fusion's usual constant
+
+# --- Results ---
+
+# What makes a news item, an image, a video, a paper, a place or a package useful: SearXNG's name for it, and ours.
 DETAILS = {
-    "source": ("metadata", "journal"), "author": ("author", "authors"), "length": ("length",), "image": ("img_src",),
-    "size": ("resolution",), "doi": ("doi",), "pdf": ("pdf_url",),
-}  # fmt: skip
-# The HTML page in the shape of the JSON reply. A string is the XPath of a text, and a pair is a list: the XPath of its
-# items, and their shape.
+    "metadata": "source",
+    "journal": "source",
+    "author": "author",
+    "authors": "author",
+    "length": "length",
+    "resolution": "size",
+    "doi": "doi",
+    "pdf_url": "pdf",
+    "address": "address",
+    "version": "version",
+    "filename": "file",
+}
+CODE_LINES = 6
+FORECASTS = 8
+
+
+@dataclass(frozen=True)
+class Hit:
+    """Its fields are those of the JSON reply, in which the details stand beside the rest."""
+
+    title: str
+    url: str
+    snippet: str
+    engines: tuple[str, ...]
+    score: float | None
+    details: Mapping[str, str]
+
+    @cached_property
+    def identity(self) -> Hashable:
+        """The same for copies of one result."""
+        if not self.url:
+            return self.title, self.snippet
+        return split_url(self.url.replace("//www.", "//", 1)), self.details.get("image")
+
+
+@dataclass(frozen=True)
+class Extra:
+    """Something beside the hits. Its kind is a key of the JSON reply."""
+
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Results:
+    hits: list[Hit]
+    extras: list[Extra]
+    failed: Mapping[str, str]  # the engines that did, and why
+    notes: tuple[str, ...] = ()
+    has_pages: bool = True
+
+    def failures(self) -> str:
+        return clip(", ".join(f"{name} ({reason})" for name, reason in self.failed.items()), 400)
+
+    def memory(self) -> int:
+        """Nothing, and so not to be cached, if engines failed and left no hit."""
+        if self.failed and not self.hits:
+            return 0
+        return 5000 + sum(2000 + 4 * len(hit.url) for hit in self.hits)
+
+
+def plain(value: Json) -> str:
+    """One line of text for a field that may hold anything."""
+    if isinstance(value, str | int | float):
+        return one_line(str(value))
+    if isinstance(value, dict):
+        value = list(value.values())
+    return join_filled(", ", *map(plain, as_list(value)))
+
+
+def result_url(value: Json) -> str:
+    url = plain(value).replace(" ", "%20")
+    return f"https:{url}" if url.startswith("//") else url
+
+
+def pairs_text(pairs: Iterable[Json]) -> str:
+    return "; ".join(f"{plain(name)}: {plain(value)}" for name, value in pairs if value)
+
+
+def hit_details(result: Json) -> dict[str, str]:
+    details = {name: plain(result[key]) for key, name in DETAILS.items() if result.get(key)}
+    if date := result.get("pubdate") or result.get("publishedDate"):
+        details["published"] = short_date(plain(date))
+    if isinstance(result.get("length"), int | float) and 0 < result["length"] < 1e7:
+        details["length"] = str(timedelta(seconds=int(result["length"]))).removeprefix("0:")
+    if "images" in f"{result.get('template')} {result.get('category')}":
+        details["image"] = absolute("https://", result_url(result.get("img_src"))).removesuffix("https://")
+    details = {name: clip(text, 1000 if "://" in text else 120) for name, text in details.items() if text}
+    if lines := result.get("codelines"):
+        details["code"] = "\n".join(clip(str(text).rstrip(), 120) for _, text in lines[:CODE_LINES])
+    return details
+
+
+def parse_hit(result: Json) -> Hit:
+    score = result.get("score")
+    engines = as_list(result.get("engines") or result.get("engine"))
+    snippet = plain(result.get("content")) or pairs_text(dict(result.get("kvmap") or ()).items())
+    return Hit(
+        title=clip(plain(result.get("title")), 150),
+        url=result_url(result.get("url")),
+        snippet=clip(snippet, 500),
+        engines=tuple(clip(plain(name), 40) for name in engines),
+        score=round(score, 2) if isinstance(score, int | float) and abs(score) < 1e9 else None,
+        details=hit_details(result),
+    )
+
+
+def forecast_text(forecast: Json) -> str:
+    return join_filled(" ", plain(forecast.get("datetime"))[:16], plain(forecast["summary"]))
+
+
+def answer_text(answer: Json) -> str:
+    if not isinstance(answer, dict):
+        return clip(plain(answer), 500)
+    parts = [plain(answer.get("answer"))]
+    for each in as_list(answer.get("translations")):
+        parts.append(join_filled(": ", plain(each["text"]), plain(each.get("definitions"))))
+    forecasts = as_list(answer.get("forecasts"))
+    step = math.ceil(len(forecasts) / FORECASTS) or 1
+    parts += map(forecast_text, as_list(answer.get("current")) + forecasts[::step])
+    return join_filled(" ", clip(join_filled("; ", *parts), 600), result_url(answer.get("url")))
+
+
+def infobox_text(box: Json) -> str:
+    facts = pairs_text((each.get("label"), each.get("value")) for each in as_list(box.get("attributes")))
+    urls = [box.get("id"), *(each.get("url") for each in as_list(box.get("urls")))]
+    url = result_url(next(filter(None, urls), ""))
+    return join_filled(
+        " ", f"{plain(box.get('infobox'))}:", clip(plain(box.get("content")), 350), clip(facts, 200), url
+    )
+
+
+def short_text(value: Json) -> str:
+    return clip(plain(value), 80)
+
+
+# Each kind of extra: its text, and how many are kept.
+EXTRAS = {
+    "answers": (answer_text, 3),
+    "infoboxes": (infobox_text, 1),
+    "corrections": (short_text, 2),
+    "suggestions": (short_text, 4),
+}
+
+
+def parse_each(parse: Callable[[Json], T], items: Json) -> Iterator[T]:
+    """Engines fill these in, and one that does it oddly must not fail the search."""
+    for item in as_list(items):
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
+            yield parse(item)
+
+
+def parse_results(reply: Json) -> Results:
+    with documented_format("SearXNG"):
+        hits = [hit for hit in parse_each(parse_hit, list(reply["results"])) if len(hit.url) <= MAX_URL_CHARS]
+        failed = {plain(name): plain(reason) for name, *reason in as_list(reply.get("unresponsive_engines"))}
+    extras = []
+    for kind, (text_for, most) in EXTRAS.items():
+        extras += [Extra(kind, text) for text in islice(parse_each(text_for, reply.get(kind)), most) if text]
+    hits.sort(key=lambda hit: hit.score or 0, reverse=True)
+    return Results(hits, extras, failed)
+
+
+def split_url(url: str) -> tuple[str, str, str]:
+    """The host, the path and the query, without what differs between copies of one address."""
+    host, path, query, route = URL_PARTS.findall(without_tracking(url))[0]
+    pairs = sorted(filter(None, query.split("&")))
+    if not host.isascii():
+        with suppress(UnicodeError):
+            host = host[:255].encode("idna").decode()
+    return host.lower(), unquote(path).rstrip("/"), "&".join(pairs) + route
+
+
+def is_on_site(url: str, site: str) -> bool:
+    host, path, _ = split_url(url)
+    site_host, site_path, _ = split_url(site.rstrip(",."))
+    if ":" not in site_host:
+        host = host.partition(":")[0]
+    return f".{host}".endswith(f".{site_host}") and path.lower().startswith(site_path.lower().partition("*")[0])
+
+
+def within_sites(hits: list[Hit], query: str) -> list[Hit]:
+    """Enforce site: and -site:, which some engines ignore."""
+    sites = SITE_OPERATOR.findall(PHRASE.sub("", query))
+    wanted = [site for minus, site in sites if not minus]
+    if wanted:
+        hits = [hit for hit in hits if any(is_on_site(hit.url, site) for site in wanted)]
+    return [hit for hit in hits if not any(is_on_site(hit.url, site) for minus, site in sites if minus)]
+
+
+def fused(rankings: Iterable[list[Hit]]) -> list[Hit]:
+    """Each address once, in the order of reciprocal rank."""
+    hits: dict[Hashable, Hit] = {}
+    votes: dict[Hashable, float] = defaultdict(float)
+    for ranking in rankings:
+        places: dict[Hashable, int] = {}
+        for hit in ranking:
+            places.setdefault(hit.identity, len(places))
+            first = hits.setdefault(hit.identity, hit)
+            if first is not hit:
+                hits[hit.identity] = replace(first, engines=tuple(dict.fromkeys(first.engines + hit.engines)))
+        for identity, place in places.items():
+            votes[identity] += 1 / (RANK_DAMPING + place)
+    return [hits[identity] for identity in sorted(hits, key=votes.__getitem__, reverse=True)]
+
+
+# --- The HTML page, in the shape of the JSON reply ---
+
+# A string is the XPath of a text. A pair is a list: the XPath of its items, and their shape.
 HTML_RESULT = {
     "url": ".//h3/a/@href | .//p[@class='result-url']/a/@href",
     "title": ".//h3 | .//span[@class='title']",
-    "content": ".//p[@class='content' or @class='result-content']",
+    "content": ".//p[@class='content' or @class='result-content'][not(contains(., 'Filename: '))]",
     "engines": (".//div[@class='engines']/span | .//p[@class='result-engines']/text()", "."),
     "template": "@class",
+    "pubdate": ".//time/@datetime",
     "publishedDate": ".//time | .//div[span='Published date:']/span[2]",
     "metadata": "div[@class='highlight'] | .//div[span='Journal:']/span[2]",
     "author": ".//div[@class='result_author'] | .//div[span='Author:']/span[2]",
@@ -2618,12 +4018,32 @@ HTML_RESULT = {
     "resolution": ".//span[@class='image_resolution']",
     "doi": ".//div[span='DOI:']/span[2]",
     "pdf_url": ".//p[@class='altlink']/a[.='PDF']/@href",
+    "address": (".//td[@itemscope]/*[@itemprop]", "."),
+    "version": ".//div[@class='result_version']/span[2]",
+    "filename": ".//p[starts-with(normalize-space(), 'Filename:')]",
+    "kvmap": (".//tr[th[@class='col-key'] and td]", ("*", ".")),
+    "code": ".//div[@class='codelines']",
 }
-HTML_FACT = {"label": "substring-before(dt, ' :')", "value": "dd"}
-HTML_INFOBOX = {"infobox": "h2", "content": "p", "id": ".//li/bdi/a/@href", "attributes": (".//dl", HTML_FACT)}
+HTML_ANSWER = {
+    "answer": "span[not(@class)]",
+    "url": "a/@href",
+    "translations": (
+        ".//dt",
+        {"text": ".", "definitions": ("following::dd[1]/div[.='Definitions']/following::ul[1]/li", ".")},
+    ),
+    "current": {"summary": ".//summary/div[@class='summary']"},
+    "forecasts": (".//div[@class='answer-weather-forecasts']/div[@class='summary']", {"summary": "."}),
+}
+HTML_INFOBOX = {
+    "infobox": "h2",
+    "content": "p",
+    "id": ".//li/bdi/a/@href[contains(., '.wikipedia.org/')]",  # which is what JSON gives, where there is one
+    "urls": (".//li/bdi/a", {"url": "@href"}),
+    "attributes": (".//dl", {"label": "substring-before(dt, ' :')", "value": "dd"}),
+}
 HTML_REPLY = {
     "results": ("//*[@id='urls']//article[contains(@class, 'result')]", HTML_RESULT),
-    "answers": ("//*[@id='answers']//*[@class='answer']", {"answer": ("*[not(self::a)]", "."), "url": "a/@href"}),
+    "answers": ("//*[@id='answers']//*[@class='answer']", HTML_ANSWER),
     "infoboxes": ("//aside[@class='infobox']", HTML_INFOBOX),
     "corrections": ("//*[@id='corrections']//input[@name='q']", "@value"),
     "suggestions": ("//*[@id='suggestions']//input[@name='q']", "@value"),
@@ -2631,136 +4051,9 @@ HTML_REPLY = {
 }
 
 
-def as_text(query: str) -> str:
-    """Start each command-like word with a quote. Within a phrase, that takes ending the phrase before it."""
-    parts = PHRASE.split(query)
-    parts[::2] = (re.sub(rf"(?<!\S){SEARCH_COMMAND}\S*", r'"\g<0>"', part) for part in parts[::2])
-    parts[1::2] = (re.sub(rf"\s+(?={SEARCH_COMMAND})", '" "', part) for part in parts[1::2])
-    return "".join(parts)
-
-
-@dataclass(frozen=True)
-class Query:
-    query: str
-    page: int = 1
-    categories: tuple[str, ...] = ()
-    engines: tuple[str, ...] = ()
-    language: str = ""
-    time_range: str = ""
-    safesearch: str = ""
-
-    def form(self) -> dict[str, str]:
-        values = {
-            "q": as_text(self.query),
-            "pageno": str(self.page) if self.page > 1 else "",
-            "categories": ",".join(self.categories),
-            "engines": ",".join(self.engines),
-            "language": self.language,
-            "time_range": self.time_range,
-            "safesearch": {"off": "0", "moderate": "1", "strict": "2"}.get(self.safesearch, ""),
-            "locale": "en",  # of the reasons and labels, not of the results
-        }
-        return {name: value for name, value in values.items() if value}
-
-
-@dataclass(frozen=True)
-class Hit:
-    url: str
-    score: float | None
-    engines: list[Json]
-    result: Json  # as SearXNG gave it; most hits are never shown
-
-
-@dataclass(frozen=True)
-class Results:
-    hits: list[Hit]
-    extras: dict[str, list[str]]  # answers, infoboxes, corrections and suggestions
-    failed: str  # the engines that did, and why
-    notes: tuple[str, ...] = ()
-    bytes: int = 0
-
-
-def plain(value: Json) -> str:
-    """One line of text for a field that may hold anything."""
-    if isinstance(value, str | int | float):
-        return one_line(str(value))
-    return ", ".join(filter(None, map(plain, value))) if isinstance(value, list) else ""
-
-
-def result_url(value: Json) -> str:
-    url = plain(value).replace(" ", "%20")
-    return f"https:{url}" if url.startswith("//") else url
-
-
-def parse_hit(result: Json) -> Hit:
-    score = round(score, 2) if isinstance(score := result.get("score"), int | float) and abs(score) < 1e9 else None
-    return Hit(result_url(result.get("url")), score, as_list(result.get("engines") or result.get("engine")), result)
-
-
-def image_url(result: Json) -> str:
-    is_image = "images" in f"{result.get('template')} {result.get('category')}"
-    return url if is_image and (url := result_url(result.get("img_src"))).startswith("http") else ""
-
-
-def hit_record(hit: Hit) -> Json:
-    get = hit.result.get
-    details = {name: plain(found) for name, keys in DETAILS.items() if (found := list(filter(None, map(get, keys))))}
-    details |= {"image": image_url(hit.result), "published": short_date(plain(get("pubdate") or get("publishedDate")))}
-    if isinstance(length := get("length"), int | float) and 0 < length < 1e7:
-        details["length"] = str(timedelta(seconds=int(length))).removeprefix("0:")
-    pairs = get("kvmap").items() if isinstance(get("kvmap"), dict) else ()
-    return {
-        "title": clip(plain(get("title")), 150),
-        "url": hit.url,
-        "snippet": plain(get("content")) or "; ".join(f"{plain(key)}: {plain(value)}" for key, value in pairs),
-        "engines": list(dict.fromkeys(clip(plain(name), 40) for name in hit.engines)),
-        "score": hit.score,
-        **{name: clip(text, 1000 if "://" in text else 120) for name, text in details.items() if text},
-    }
-
-
-def answer_text(answer: Json) -> str:
-    if not isinstance(answer, dict):
-        return clip(plain(answer), 500)
-    translations = [each.get("text") for each in as_list(answer.get("translations"))]
-    text = plain([answer.get("answer"), translations, (answer.get("current") or {}).get("summary")])
-    return text and f"{clip(text, 500)} {result_url(answer.get('url'))}".strip()
-
-
-def infobox_text(box: Json) -> str:
-    attributes = [each for each in as_list(box.get("attributes")) if each.get("value")]
-    facts = [f"{plain(each.get('label'))}: {plain(each['value'])}" for each in attributes]
-    url = result_url(box.get("id") or next((each.get("url") for each in as_list(box.get("urls"))), ""))
-    parts = [f"{plain(box.get('infobox'))}:", clip(plain(box.get("content")), 350), clip("; ".join(facts), 200), url]
-    return joining(" ", *parts)
-
-
-def each_sound(parse: Callable[[Json], T], items: Json) -> list[T]:
-    """Engines fill these in, and one that does it oddly must not fail the search."""
-    parsed = []
-    for item in as_list(items):
-        with suppress(AttributeError, LookupError, TypeError, ValueError):
-            parsed.append(parse(item))
-    return parsed
-
-
-def parse_results(reply: Json) -> Results:
-    hits = [hit for hit in each_sound(parse_hit, list(reply["results"])) if len(hit.url) <= MAX_URL_CHARS]
-    extras = {
-        "answers": each_sound(answer_text, reply.get("answers"))[:3],
-        "infoboxes": each_sound(infobox_text, reply.get("infoboxes"))[:1],
-        "corrections": [clip(plain(each), 100) for each in as_list(reply.get("corrections"))[:2]],
-        "suggestions": [clip(plain(each), 60) for each in as_list(reply.get("suggestions"))[:4]],
-    }
-    failed = ", ".join(f"{plain(each[0])} ({plain(each[1:2])})" for each in as_list(reply.get("unresponsive_engines")))
-    ranked = sorted(hits, key=lambda hit: -(hit.score or 0))
-    extras = {name: kept for name, texts in extras.items() if (kept := list(filter(None, texts)))}
-    return Results(ranked, extras, clip(failed, 400))
-
-
-def lxml_tree(html: str) -> Any:
+def lxml_tree(html: bytes) -> Any:
     """For XPath on pages whose layout we know."""
-    return etree.fromstring(f"{html}<p>".encode(), etree.HTMLParser(encoding="utf-8"))
+    return etree.fromstring(html + b"<p>", etree.HTMLParser(encoding="utf-8"))
 
 
 def scrape(node: Any, shape: Json) -> Json:
@@ -2769,243 +4062,448 @@ def scrape(node: Any, shape: Json) -> Json:
     if isinstance(shape, tuple):
         return [scrape(item, shape[1]) for item in node.xpath(shape[0])]
     text = node if isinstance(node, str) else node.xpath(f"string({shape})")
-    return re.sub("^(?:Author|Length): ", "", one_line(text))
+    return re.sub(r"^\s*(?:Author|Filename|Length): ", "", text)
 
 
-def scrape_results(html: str) -> Json:
+def scrape_results(html: bytes) -> Json:
     """A result page as the JSON that the instance would have given, or None if it is no result page."""
     root = lxml_tree(html)
     return scrape(root, HTML_REPLY) if root.xpath("//*[@id='urls']") else None
 
 
-def split_url(url: str) -> tuple[str, str, str]:
-    """The host, the path and the query, without what differs between copies of one address."""
-    parts = re.match(r"(?:\w+://)?(?:[^/?#]*@)?([^/?#]*)([^?#]*)\??([^#]*)(#[/!].*)?", url, re.I)
-    host, path, query, route = parts.groups("") if parts else ("", "", "", "")
-    pairs = sorted(pair for pair in query.split("&") if pair and not TRACKING_KEY.fullmatch(pair.partition("=")[0]))
-    if not host.isascii():
-        with suppress(UnicodeError):
-            host = host.encode("idna").decode()
-    return host.lower(), unquote(path).rstrip("/"), "&".join(pairs) + route
+# --- What an instance offers ---
 
 
-def on_site(url: str, site: str) -> bool:
-    (host, path, _), (wanted_host, wanted_path, _) = split_url(url), split_url(site)
-    within = f".{host if ':' in wanted_host else host.partition(':')[0]}".endswith(f".{wanted_host}")
-    return within and path.lower().startswith(wanted_path.lower().partition("*")[0])
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    shortcut: str
+    categories: list[str]
+    is_enabled: bool
+    has_pages: bool
+    has_time_range: bool
 
 
-def refine(results: Results, query: Query) -> Results:
-    """Enforce site:, which some engines ignore, and show each address once."""
-    sites = [(sign, site.rstrip(",.")) for sign, site in SITE_OPERATOR.findall(PHRASE.sub("", query.query))]
-    wanted, unwanted = ([site for sign, site in sites if sign == kind] for kind in ("", "-"))
-    unique: dict[Hashable, Hit] = {}
-    for hit in results.hits:
-        matches = partial(on_site, hit.url)
-        if sites and (any(map(matches, unwanted)) or (wanted and not any(map(matches, wanted)))):
-            continue
-        key = (split_url(hit.url.replace("//www.", "//", 1)), image_url(hit.result)) if hit.url else id(hit)
-        unique[key] = replace(first, engines=first.engines + hit.engines) if (first := unique.get(key)) else hit
-    lost = bool(results.hits) and not unique
-    return replace(results, hits=list(unique.values()), notes=("The site: filter removed every result.",) * lost)
+@dataclass(frozen=True)
+class Catalog:
+    """An instance's /config. It is empty if that can't be had."""
+
+    engines: Sequence[Engine] = ()
+    categories: Sequence[str] = ()
+
+    def checked(self, request: SearchRequest) -> SearchRequest:
+        if not self.engines:
+            return request
+        engines = sorted(self.engines, key=attrgetter("is_enabled"), reverse=True)
+        spellings = {each.shortcut.lower(): each.name for each in engines}
+        spellings |= {each.name.lower(): each.name for each in engines}
+        return replace(
+            request,
+            engines=known_names("engines", request.engines, spellings),
+            categories=known_names("categories", request.categories, {name.lower(): name for name in self.categories}),
+        )
+
+    def chosen(self, request: SearchRequest) -> list[Engine]:
+        names = request.engines.split(",")
+        categories = set(request.categories.split(",")) if request.categories or request.engines else {"general"}
+        return [
+            engine
+            for engine in self.engines
+            if engine.name in names or (engine.is_enabled and not categories.isdisjoint(engine.categories))
+        ]
 
 
-def known_names(kind: str, given: tuple[str, ...], spellings: dict[str, str]) -> tuple[str, ...]:
+def parse_catalog(about: Json) -> Catalog:
+    engines = [
+        Engine(
+            name=str(each["name"]),
+            shortcut=str(each.get("shortcut")),
+            categories=list(map(str, each["categories"])),
+            is_enabled=bool(each.get("enabled")),
+            has_pages=bool(each.get("paging")),
+            has_time_range=bool(each.get("time_range_support")),
+        )
+        for each in about["engines"]
+    ]
+    return Catalog(engines, list(map(str, about["categories"])))
+
+
+def known_names(kind: str, given: str, spellings: dict[str, str]) -> str:
     """SearXNG would drop an unknown name, and run a general search without a word."""
-    for name in given:
-        if name.lower() not in spellings:
-            valid = list(dict.fromkeys(spellings.values()))
-            valid = list(dict.fromkeys(difflib.get_close_matches(name.lower(), valid) + valid))
-            raise BadArgument(f'{kind} has the unknown name "{clip(name, 40)}". Valid: {clip(", ".join(valid), 1500)}')
-    return tuple(spellings[name.lower()] for name in given)
+    names = list(filter(None, given.lower().split(",")))
+    for name in names:
+        if name not in spellings:
+            valid = list(spellings.values())
+            listed = ", ".join(dict.fromkeys(difflib.get_close_matches(name, valid) + valid))
+            raise BadArgument(f'{kind} has the unknown name "{clip(name, 40)}". Valid: {clip(listed, 1500)}')
+    return ",".join(spellings[name] for name in names)
 
 
-def checked_query(query: Query, about: Json) -> Query:
-    engines = sorted(about["engines"], key=lambda engine: not engine.get("enabled"))
-    shortcuts = {str(engine.get("shortcut")).lower(): engine["name"] for engine in engines}
-    categories = {name.lower(): name for name in about["categories"]}
-    names = shortcuts | {engine["name"].lower(): engine["name"] for engine in engines}
-    return replace(
-        query,
-        engines=known_names("engines", query.engines, names),
-        categories=known_names("categories", query.categories, categories),
-    )
+def lacking_feature(engine: Engine, request: SearchRequest) -> str:
+    """The parameter for which SearXNG skips an engine, without a trace."""
+    if request.time_range and not engine.has_time_range:
+        return "time_range"
+    return "page" if request.page > 1 and not engine.has_pages else ""
 
 
-def skipped_engines(query: Query, about: Json) -> list[str]:
-    """SearXNG skips, without a trace, the engines that lack time ranges or pages."""
-    categories = set(query.categories or (() if query.engines else ("general",)))
-    chosen = [
-        engine for engine in about["engines"]
-        if engine["name"] in query.engines or (engine.get("enabled") and categories & set(engine["categories"]))
-    ]  # fmt: skip
-    notes = []
-    for name, used, feature in (
-        ("time_range", query.time_range, "time_range_support"),
-        ("page", query.page > 1, "paging"),
-    ):
-        if used and (lacking := [engine["name"] for engine in chosen if not engine.get(feature)]):
-            which = "None of the engines supports" if len(lacking) == len(chosen) else "Some engines don't support"
-            notes.append(f"{which} {name}, so SearXNG skipped {clip(', '.join(lacking), 150)}; try without it.")
-    return notes
+def skipping_notes(chosen: list[Engine], request: SearchRequest) -> Iterator[str]:
+    for name in ("time_range", "page"):
+        if skipped := [engine.name for engine in chosen if lacking_feature(engine, request) == name]:
+            which = "None of the engines supports" if len(skipped) == len(chosen) else "Some engines don't support"
+            yield f"{which} {name}, so SearXNG skipped {clip(', '.join(skipped), 150)}."
+
+
+def is_outage(results: Results, asked: list[Engine]) -> bool:
+    """Some failed engine is the normal state. It is an outage if every web engine failed, or we can't tell which."""
+    if results.hits or not results.failed or any(each.kind in ("answers", "infoboxes") for each in results.extras):
+        return False
+    web_engines = [engine for engine in asked if engine.has_pages] or asked
+    return all(engine.name in results.failed for engine in web_engines)
+
+
+def judged(results: Results, request: SearchRequest, catalog: Catalog) -> Results:
+    """The results that are wanted, with what their engines' limits mean for them."""
+    chosen = catalog.chosen(request)
+    asked = [engine for engine in chosen if not lacking_feature(engine, request)]
+    notes = list(skipping_notes(chosen, request))
+    if is_outage(results, asked):
+        advice = " ".join([*notes, "Try again later, or other engines"])
+        raise Failure(f"no results, and these engines failed: {results.failures()}. {advice}")
+    hits = within_sites(results.hits, request.query)
+    if results.hits and not hits:
+        notes.append("The site: filter removed every result.")
+    if not results.hits and not chosen and (request.time_range or request.page > 1):
+        notes.append("The engines may lack time_range or page; try without.")
+    has_pages = not chosen or any(engine.has_pages for engine in asked)
+    return replace(results, hits=hits, notes=tuple(notes), has_pages=has_pages)
+
+
+# --- Asking ---
+
+
+def as_text(query: str) -> str:
+    """Start each command-like word with a quote. Within a phrase, that takes ending the phrase before it."""
+    parts = PHRASE.split(query)
+    parts[::2] = (re.sub(rf"(?<!\S){SEARCH_COMMAND}\S*", r'"\g<0>"', part) for part in parts[::2])
+    parts[1::2] = (re.sub(rf"(?<!\s)\s++(?={SEARCH_COMMAND})", '" "', part) for part in parts[1::2])
+    return "".join(parts)
+
+
+def search_form(request: SearchRequest) -> dict[str, str]:
+    values = {
+        "q": as_text(request.query),
+        "pageno": str(request.page) if request.page > 1 else "",
+        "categories": request.categories,
+        "engines": request.engines,
+        "language": request.language,
+        "time_range": request.time_range,
+        "safesearch": request.safesearch and str(SAFESEARCH_LEVELS.index(request.safesearch)),
+        "locale": "en",  # of the reasons and labels, not of the results
+    }
+    return {name: value for name, value in values.items() if value}
 
 
 class Instance:
     """One SearXNG."""
 
     def __init__(self, url: httpx.URL, headers: Mapping[str, str], web: Web, cache: Cache) -> None:
-        self.url, self.name, self.web, self.cache = url, shown(url), web, cache
+        self.url = url
+        self.name = without_login(url)
         self.headers = {"Accept": "application/json, text/html", **headers}  # the limiter insists on text/html
-        self.endpoint = url.join("search")
+        self.web = web
+        self.cache = cache
         self.json_off_until = -math.inf
 
-    async def search(self, query: Query) -> Results:
-        if (query.engines or query.categories) and (about := await self.about()):
-            query = checked_query(query, about)
-        reply, size = await self.ask(query.form())
-        with documented_format("SearXNG"):
-            results = replace(refine(parse_results(reply), query), bytes=6 * size)
-        if results.hits or results.notes:
-            return results
-        about = await self.about() if query.time_range or query.page > 1 else {"engines": []}
-        notes = skipped_engines(query, about) if about else ["The engines may lack time_range or page; try without."]
-        if results.failed and not {"answers", "infoboxes"} & set(results.extras):
-            advice = " ".join(notes).rstrip(".") or "Try again later, or other engines"
-            raise Failure(f"no results, and these engines failed: {results.failed}. {advice}")
-        return replace(results, notes=tuple(notes))
+    async def search(self, request: SearchRequest, limit_seconds: float) -> Results:
+        with deadline(limit_seconds):
+            if request.engines or request.categories:
+                request = (await self.catalog()).checked(request)
+            results = await self.ask(request)
+            if not results.hits and any(each.kind == "answers" for each in results.extras):
+                results = await self.past_answerers(request, results)
+        return judged(results, request, await self.catalog())
 
-    async def about(self) -> Json:
-        """The instance's /config, or None if it can't be had."""
+    async def past_answerers(self, request: SearchRequest, answered: Results) -> Results:
+        """When a query starts with a keyword like `random`, no engine is asked. Keywords are in lower case."""
+        if not re.match(r"[a-z]+ ", request.query):
+            return answered
+        results = await self.ask(replace(request, query=request.query[0].upper() + request.query[1:]))
+        return replace(results, extras=list(dict.fromkeys(answered.extras + results.extras)))
 
-        async def fetch() -> Json:
-            with deadline(3), documented_format("SearXNG"):
-                about = (await self.web.send(self.url.join("config"), self.headers)).json()
-                skipped_engines(checked_query(Query(""), about), about)  # proves its shape
-                return about
+    async def catalog(self) -> Catalog:
+        async def fetch() -> Catalog:
+            with deadline(3):
+                response = await self.web.send(self.url.join("config"), self.headers)
+            return next(parse_each(parse_catalog, [response.json()]), Catalog())
 
         with suppress(Failure):
-            return await self.cache.get(self.url, fetch, lambda about: 4 * len(str(about)))
+            return await self.cache.get(self.name, fetch, lambda catalog: 1000 + 500 * len(catalog.engines))
+        return Catalog()
 
-    async def ask(self, form: dict[str, str]) -> tuple[Json, int]:
-        """The reply, from JSON or else from the HTML page, and its size."""
+    async def ask(self, request: SearchRequest) -> Results:
+        """In JSON, or from the HTML page where JSON is off."""
+        form = search_form(request)
         now = self.web.config.clock()
-        if now >= self.json_off_until and (response := await self.send(form | {"format": "json"})).status != 403:
+        response = None if now < self.json_off_until else await self.send(form | {"format": "json"})
+        if response and response.status != 403:
             reply = self.accepted(response).json()
         else:
-            response = self.accepted(await self.send(form))
-            if (reply := await asyncio.to_thread(scrape_results, response.text())) and now >= self.json_off_until:
+            page = self.accepted(await self.send(form))
+            reply = await anyio.to_thread.run_sync(scrape_results, page.body)
+            if reply and response:
                 self.json_off_until = now + 3600
         if not isinstance(reply, dict) or "results" not in reply:
             raise Failure(f"its answer is not search results, perhaps a login page; {CREDENTIALS}")
-        return reply, len(response.body)
+        return parse_results(reply)
 
     async def send(self, form: dict[str, str]) -> Response:
-        url, encoded = self.endpoint, urlencode(form).encode()
-        if len(encoded) < 3500:  # what fits in the request buffers of uWSGI and nginx
-            return await self.web.send(url.copy_with(query=encoded), self.headers)
-        return await self.web.send(url, self.headers | {"Content-Type": "application/x-www-form-urlencoded"}, encoded)
+        encoded = urlencode(form)
+        if len(encoded) < MAX_GET_BYTES:
+            return await self.web.send(httpx.URL(f"{self.url}search?{encoded}"), self.headers)
+        headers = self.headers | {"Content-Type": "application/x-www-form-urlencoded"}
+        return await self.web.send(self.url.join("search"), headers, encoded.encode())
 
     def accepted(self, response: Response) -> Response:
         """No redirect is followed, since the query and the credentials would go along."""
         if response.status == 200:
             return response
-        target = shown(absolute(shown(response.url), response.headers.get("location", ""))).partition("?")[0]
-        moved = 300 <= response.status < 400
-        if response.status == 429 or (moved and target in (self.name, shown(self.url.join("/")))):
+        if response.status == 429:
             raise Failure(LIMITER)
-        if moved:
+        if 300 <= response.status < 400:
+            target = without_login(absolute(self.name, response.headers.get("location", ""))).partition("?")[0]
+            if target in (self.name, absolute(self.name, "/")):
+                raise Failure(LIMITER)
             raise Failure(f"it redirects to {clip(target, 200)}; set SEARXNG_URL to the instance's final address")
-        if response.status == 400 and isinstance(reply := response.json(), dict):
-            raise BadArgument(f"SearXNG refused the search: {clip(plain(reply.get('error')), 200)}")
+        if response.status == 400 and isinstance(response.json(), dict):  # every replica would refuse it
+            raise BadArgument(f"SearXNG refused the search: {clip(plain(response.json()), 200)}")
         if response.status in (401, 403):
             raise Failure(f"{response.status_line}; {CREDENTIALS}")
         raise Failure(f"{response.status_line}; check SEARXNG_URL, with its path, and the instance's log")
 
 
 class Searxng:
+    """The instances, in the order in which they are tried."""
+
     def __init__(self, config: Config, web: Web, cache: Cache) -> None:
         self.cache = cache
-        headers = chain([config.search_headers], repeat({}))
+        headers = chain([dict(config.search_headers)], repeat({}))
         self.instances = [Instance(url, next(headers), web, cache) for url in config.instances]
         # Every instance gets its turn within a call, with time left to read the top hits.
-        self.timeout_seconds = min(config.search_timeout_seconds, (MAX_CALL_SECONDS - 11) / len(self.instances))
+        self.limit_seconds = min(config.search_timeout_seconds, (MAX_CALL_SECONDS - 11) / len(self.instances))
 
-    async def search(self, query: Query) -> Results:
-        work = partial(self.fail_over, query, self.instances)
-        return await self.cache.get(query, work, lambda found: found.bytes if found.hits or not found.failed else 0)
+    async def search(self, request: SearchRequest) -> Results:
+        """All the request's queries, side by side and merged."""
+        queries = list(dict.fromkeys([request.query, *request.more_queries]))
+        outcomes = await all_outcomes(queries, lambda query: self.search_one(replace(request, query=query)))
+        found = list(successes(outcomes).values())
+        if not found:
+            raise cast(Failure, outcomes[request.query])
+        notes = [note for results in found for note in results.notes]
+        for query, outcome in outcomes.items():
+            if isinstance(outcome, Failure):
+                notes.append(f'The query "{short_text(query)}" failed: {outcome}')
+            elif len(outcomes) > 1 and not outcome.hits:
+                notes.append(f'The query "{short_text(query)}" found nothing.')
+        return Results(
+            hits=fused(results.hits for results in found),
+            extras=list(dict.fromkeys(extra for results in found for extra in results.extras)),
+            failed={name: reason for results in found for name, reason in results.failed.items()},
+            notes=tuple(dict.fromkeys(notes)),
+            has_pages=found[0].has_pages,
+        )
 
-    async def fail_over(self, query: Query, instances: list[Instance]) -> Results:
-        failures = []
+    async def search_one(self, request: SearchRequest) -> Results:
+        key = tuple(search_form(request).items())
+        return await self.cache.get(key, partial(self.fail_over, request, self.instances), Results.memory)
+
+    async def fail_over(self, request: SearchRequest, instances: list[Instance]) -> Results:
+        reasons = []
+        advice = ""
         for instance in instances:
             try:
-                with deadline(self.timeout_seconds):
-                    return await instance.search(query)
-            except BadArgument:  # a refused query would be refused by every replica
+                return await instance.search(request, self.limit_seconds)
+            except Conclusive:
                 raise
-            except Failure as error:
-                failures.append(f"SearXNG at {instance.name}: {error}.")
-        if any("could not connect" in failure for failure in failures):
-            failures.append(f"Set SEARXNG_URL to a running one, or start one: {START_SEARXNG}")
-        raise Failure(" ".join(failures))
+            except Failure as failure:
+                reasons.append(f"SearXNG at {instance.name}: {failure}.")
+                if isinstance(failure, Unreachable):
+                    advice = START_ONE
+        raise Failure(join_filled(" ", *reasons, advice))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Site handlers
+# Sources
+#
+# For later sections: Errand, Source, SITES, TIERS.
 # ---------------------------------------------------------------------------------------------------------------------
 
 MAX_API_PAGES = 5  # of 100 comments or answers
-WIKIPEDIA_CLUTTER = word_set("""
-    ambox catlinks hatnote metadata mw-editsection mw-ref mw-references-wrap navbox navbox-styles noprint reference
-    references reflist side-box sidebar sistersitebox vertical-navbox""")
 
 
-def nested(markdown: str) -> str:
-    """A post, made unable to pose as another post or to swallow the next: headings lowered, fences closed."""
-    document = Document(TAG_CHARACTERS.sub("", markdown).replace("\r\n", "\n").strip("\n"))
-    pieces, position = [], 0
-    for heading in document.headings:
-        if heading.level < SIGNATURE_LEVEL:
-            pieces += [document.text[position : heading.start], f"{'#' * min(heading.level + 2, 6)} {heading.markup}"]
-            line = re.compile(r"[ \d.]*#{1,6}[ \t].*|.*\n.*").match(document.text, heading.start)
-            position = line.end() if line else heading.start
-    return "".join(pieces) + document.excerpt(position, len(document.text))
+@dataclass(frozen=True)
+class Errand:
+    """A URL to read, and what a source needs for that."""
+
+    url: httpx.URL
+    config: Config
+    web: Web
+    workers: Workers
+    rest: Callable[[str, Unavailable], None]  # for a service that answers, and asks for a pause as well
+    full_page: bool = False
+    wants_html: bool = False  # for its ids and terms
+
+    async def get(self, url: str, headers: Mapping[str, str], forbidden: type[Failure] = Unavailable) -> Response:
+        """From a site's API, whose trouble is with us and not with one page. `forbidden` is what its 403 means."""
+        response = await Chain(self.web, url, headers, trusted=True).fetch()
+        reset = response.headers.get("x-ratelimit-reset", "")
+        if response.status in (403, 429) and response.headers.get("x-ratelimit-remaining") == "0" and reset.isdecimal():
+            raise Unavailable(f"out of quota ({response.status_line})", float(reset) - time.time())
+        is_throttled = response.status == 429 or (response.status == 403 and "retry-after" in response.headers)
+        if is_throttled or response.status == 401 or response.status >= 500:
+            raise Unavailable(response.status_line, response.wait_seconds(60))
+        if response.status == 403:
+            raise forbidden(response.status_line)
+        return response
+
+
+def require_ok(response: Response) -> Response:
+    if response.status != 200:
+        raise Failure(response.status_line)
+    return response
+
+
+@dataclass(frozen=True)
+class Post:
+    anchor: str
+    head: str  # our own Markdown
+    body: str = ""  # the author's text
+
+
+@dataclass(frozen=True)
+class Thread:
+    url: str
+    reader: str
+    facts: Facts
+    posts: list[Post]
+    is_html: bool = False
+
+    def page(self) -> Page:
+        texts = []
+        for post in self.posts:
+            body = convert_html(post.body, self.url, full_page=True).markdown if self.is_html else post.body
+            texts.append(join_filled("\n\n", post.head, nested(body)) + "\n\n")
+        starts = accumulate(map(len, texts), initial=0)
+        anchors = {name: start for post, start in zip(self.posts, starts, strict=False) for name in post.anchor.split()}
+        return Page(self.url, self.reader, Document("".join(texts), anchors=anchors), self.facts)
+
+    async def convert(self, workers: Workers) -> Page:
+        return await workers.run(self.page, sum(len(post.body) for post in self.posts))
+
+
+# --- GitHub ---
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def github_login(item: Json) -> str:
-    return literal((item.get("user") or {}).get("login") or "a deleted user")
+    return plain((item.get("user") or {}).get("login")) or "a deleted user"
 
 
 def github_date(item: Json) -> str:
     return plain(item.get("created_at") or item.get("submitted_at"))
 
 
-def github_comment(comment: Json) -> str:
+def github_comment(comment: Json) -> Post:
     state = plain(comment.get("state")).lower().replace("_", " ")
-    if not comment.get("body") and state in ("", "commented", "pending"):
-        return ""  # the shell around a review's line comments
-    about = f"## {'Review' if state else 'Comment'} by {github_login(comment)}, {short_date(github_date(comment))}"
-    if path := comment.get("path"):
-        about += f", on {literal(path)}" + (f" line {comment['line']}" if comment.get("line") else "")
-    hunk = "" if comment.get("in_reply_to_id") else comment.get("diff_hunk")
-    code = fenced("\n".join(hunk.splitlines()[-4:]), "diff") if hunk else ""
-    return joining("\n\n", about + f" ({state})" * bool(state), code, nested(comment.get("body") or ""))
+    kind = "Review" if state else "Comment"
+    head = f"## {kind} by {literal(github_login(comment))}, {short_date(github_date(comment))}"
+    if state:
+        head += f" ({state})"
+    if comment.get("path"):
+        head += f", on {join_filled(' line ', literal(comment['path']), plain(comment.get('line')))}"
+    if comment.get("diff_hunk") and not comment.get("in_reply_to_id"):
+        head += "\n\n" + fenced("\n".join(comment["diff_hunk"].splitlines()[-4:]), "diff")
+    return Post(plain(comment.get("html_url")).partition("#")[2], head, str(comment.get("body") or ""))
 
 
-def format_issue(issue: Json, comments: list[Json], cut: bool) -> Page:
-    pull = issue.get("pull_request")
-    state = "merged" if pull and pull.get("merged_at") else plain([issue["state"], issue.get("state_reason")])
-    labels = plain([label.get("name") if isinstance(label, dict) else label for label in issue.get("labels") or []])
-    kind = "Issue" if pull is None else "Pull request"
-    author, date = github_login(issue), short_date(github_date(issue))
-    text = joining(
-        "\n\n",
-        f"# {literal(issue['title'])}",
-        joining("; ", f"{kind}, {state}", f"by {author}", labels and f"labels: {literal(labels)}"),
-        f"[This thread is cut: only the first {MAX_API_PAGES * 100} comments of each kind are here.]" * cut,
-        nested(issue.get("body") or ""),
-        *map(github_comment, sorted(comments, key=github_date)),
+def github_thread(issue: Json, comments: list[Json], *, is_cut: bool) -> Thread:
+    kind, state = "Issue", plain([issue["state"], issue.get("state_reason")])
+    if "pull_request" in issue:
+        kind, state = "Pull request", "merged" if issue["pull_request"].get("merged_at") else state
+    labels = plain([label["name"] if isinstance(label, dict) else label for label in issue.get("labels") or ()])
+    facts = Facts(plain(issue["title"]), github_login(issue), short_date(github_date(issue)))
+    about = join_filled("; ", f"{kind}, {state}", f"by {facts.author}", labels and f"labels: {labels}")
+    head = f"# {literal(facts.title)}\n\n{literal(about)}"
+    if is_cut:
+        head += f"\n\n[This thread is cut: only the first {MAX_API_PAGES * 100} comments of each kind are here.]"
+    # A review with neither text nor verdict is the shell around its line comments.
+    said = [each for each in comments if each.get("body") or each.get("state") in ("APPROVED", "CHANGES_REQUESTED")]
+    opening = Post(f"issue-{issue.get('id')}", head, str(issue.get("body") or ""))
+    return Thread(issue["html_url"], "github", facts, [opening, *map(github_comment, sorted(said, key=github_date))])
+
+
+async def ask_github(errand: Errand, path: str, media_type: str = "github+json") -> Response:
+    headers = {"Accept": f"application/vnd.{media_type}", "X-GitHub-Api-Version": "2022-11-28"}
+    if errand.config.github_token:
+        headers["Authorization"] = f"Bearer {errand.config.github_token}"
+    return await errand.get(
+        f"{errand.config.github_api_url}/repos/{path}", headers, forbidden=Failure
+    )  # one repository's
+
+
+async def read_github_issue(errand: Errand, repository: str, issue_id: str) -> Page:
+    issue = require_ok(await ask_github(errand, f"{repository}/issues/{issue_id}")).json()
+    comments = []
+    is_cut = False
+    with documented_format("GitHub"):
+        lists = [f"issues/{issue_id}/comments"] if issue["comments"] else []
+        if "pull_request" in issue:
+            lists += [f"pulls/{issue_id}/reviews", f"pulls/{issue_id}/comments"]
+        for path in lists:
+            for page in range(1, MAX_API_PAGES + 1):
+                response = require_ok(await ask_github(errand, f"{repository}/{path}?per_page=100&page={page}"))
+                comments += response.json()
+                if 'rel="next"' not in response.headers.get("link", ""):
+                    break
+            else:
+                is_cut = True
+        thread = github_thread(issue, comments, is_cut=is_cut)
+    return await thread.convert(errand.workers)
+
+
+def readme_page(download: Download) -> Page:
+    def locate(target: str) -> str:
+        from_root = re.sub(r"^/(?!/)", "", target)  # of the repository, not of the site
+        return absolute(f"{download.url}/blob/HEAD/", from_root)
+
+    markdown = with_absolute_links(TAG_CHARACTERS.sub("", download.text()), locate)
+    return require_content(download.page(Document(markdown), Facts(download.url.partition(".com/")[2])))
+
+
+async def read_github_readme(errand: Errand, repository: str) -> Page:
+    response = require_ok(await ask_github(errand, f"{repository}/readme", "github.raw+json"))
+    return await errand.workers.convert(response.download(f"https://github.com/{repository}", "github"), readme_page)
+
+
+async def read_github_file(errand: Errand, repository: str, path: str) -> Page:
+    config = errand.config
+    response = await errand.get(f"{config.github_raw_url}/{repository}/{path}", {}, forbidden=Failure)
+    parts = path.split("/")
+    for split in range(1, min(len(parts), 4)):  # the name of a branch may hold slashes
+        if response.status == 404 and config.github_token:  # which is what a private file gives
+            contents = f"{repository}/contents/{'/'.join(parts[split:])}?ref={quote(unquote('/'.join(parts[:split])))}"
+            response = await ask_github(errand, contents, "github.raw+json")
+    if response.body.startswith(LFS_POINTER):
+        response = await errand.get(f"{config.github_media_url}/{repository}/{path}", {}, forbidden=Failure)
+        if response.status != 200:
+            raise Conclusive(f"the file is in Git LFS, which answered {response.status_line}; clone the repository")
+    url = f"https://github.com/{repository}/blob/{path}"
+    return await errand.workers.convert(
+        Download(url, "github", "text/plain", require_ok(response).body, errand.full_page)
     )
-    return Page(issue["html_url"], "github", Document(text), issue["title"], author, date)
+
+
+# --- Stack Exchange ---
 
 
 def post_author(post: Json) -> tuple[str, str]:
@@ -3013,203 +4511,136 @@ def post_author(post: Json) -> tuple[str, str]:
     return name, datetime.fromtimestamp(post.get("creation_date", 0), UTC).date().isoformat()
 
 
-def post_body(post: Json, url: str) -> str:
-    return nested(convert_html(post["body"], url, full_page=True).markdown)
-
-
-def format_answer(answer: Json, site: str, linked: str) -> str:
+def answer_post(answer: Json, site: str, linked: str | None) -> Post:
     name, date = post_author(answer)
+    answer_id = plain(answer["answer_id"])
     kind = "Accepted answer" if answer.get("is_accepted") else "Answer"
-    marks = f"score {answer['score']}" + ", the linked answer" * (str(answer["answer_id"]) == linked)
-    url = f"https://{site}/a/{answer['answer_id']}"
-    return joining("\n\n", f"## {kind} by {literal(name)} ({marks})", f"{date}, {url}", post_body(answer, url))
+    marks = join_filled(", ", f"score {answer['score']}", "the linked answer" if answer_id == linked else "")
+    head = f"## {kind} by {literal(name)} ({marks})\n\n{date}, https://{site}/a/{answer_id}"
+    return Post(f"{answer_id} answer-{answer_id}", head, str(answer["body"]))
 
 
-def format_question(question: Json, answers: list[Json], cut: bool, site: str, linked: str) -> Page:
-    title, url, tags = unescape(question["title"]), question["link"], literal(plain(question.get("tags")))
-    answers = sorted(answers, key=lambda answer: (not answer.get("is_accepted"), -answer["score"]))
-    text = joining(
-        "\n\n",
-        f"# {literal(title)}",
-        joining("; ", f"Score {question['score']}", f"tags: {tags}", plain(question.get("content_license"))),
-        post_body(question, url),
-        *([format_answer(answer, site, linked) for answer in answers] or ["No answers yet."]),
-        f"[Cut: only the {len(answers)} answers with the most votes are here.]" * cut,
-    )
-    return Page(url, "stackexchange", Document(text), title, *post_author(question))
+def question_thread(question: Json, answers: list[Post], *, is_cut: bool) -> Thread:
+    facts = Facts(unescape(question["title"]), *post_author(question))
+    tags = f"tags: {plain(question.get('tags'))}"
+    about = join_filled("; ", f"Score {question['score']}", tags, plain(question.get("content_license")))
+    posts = [Post("question", f"# {literal(facts.title)}\n\n{literal(about)}", str(question["body"])), *answers]
+    if is_cut:
+        posts.append(Post("", f"[Cut: only the {len(answers)} answers with the most votes are here.]"))
+    elif not answers:
+        posts.append(Post("", "No answers yet."))
+    return Thread(question["link"], "stackexchange", facts, posts, is_html=True)
 
 
-def format_article(response: Response, site: str) -> Page:
-    article = convert_html(response.text(), f"https://{site}/wiki/", full_page=True, without=WIKIPEDIA_CLUTTER)
-    title = article.facts.title
-    url = f"https://{site}/wiki/{quote(title.replace(' ', '_'), safe='/:(),')}"
-    return Page(url, "wikipedia", Document(article.markdown), title)
+async def ask_stack_exchange(errand: Errand, path: str, site: str, options: str = "") -> Json:
+    response = await errand.get(f"{errand.config.stack_exchange_url}/{path}?site={site}&filter=withbody{options}", {})
+    if response.status != 400:  # which its own errors come under
+        require_ok(response)
+    reply = response.json()
+    if reply.get("error_id", 400) != 400:  # 400 is a bad id or site; throttling is 502
+        wait = re.search(r"available in (\d+) seconds", reply.get("error_message", ""))
+        raise Unavailable(plain(reply.get("error_name")), int(wait[1]) if wait else 60)
+    pause = 3600 if reply.get("quota_remaining") == 0 else reply.get("backoff")
+    if pause:
+        errand.rest("stackexchange", Unavailable("it asked for a pause", pause))
+    if not reply.get("items") and not options:
+        raise Failure("no such post; it may have been deleted")
+    return reply
 
 
-def format_abstract(response: Response, paper: str) -> Page:
-    root = lxml_tree(response.text())
-    title, authors, date, abstract, doi = (
-        [one_line(text) for text in root.xpath(f"//meta[@name='citation_{name}']/@content")]
-        for name in ("title", "author", "date", "abstract", "doi")
-    )
-    if not title or not abstract:
+async def read_question(errand: Errand, site: str, answer_id: str | None, question_id: str | None = None) -> Page:
+    ask = partial(ask_stack_exchange, errand, site=site)
+    answers = []
+    with documented_format("Stack Exchange"):
+        question_id = question_id or (await ask(f"answers/{answer_id}"))["items"][0]["question_id"]
+        question = (await ask(f"questions/{question_id}"))["items"][0]
+        reply = {"has_more": question.get("answer_count", 1)}
+        for page in range(1, MAX_API_PAGES + 1):
+            if reply.get("has_more") and not reply.get("backoff"):
+                options = f"&sort=votes&order=desc&pagesize=100&page={page}"
+                reply = await ask(f"questions/{question_id}/answers", options=options)
+                answers += reply["items"]
+        answers.sort(key=lambda answer: (not answer.get("is_accepted"), -answer["score"]))
+        posts = [answer_post(answer, site, answer_id) for answer in answers]
+        thread = question_thread(question, posts, is_cut=bool(reply.get("has_more")))
+    return await thread.convert(errand.workers)
+
+
+# --- Wikipedia and arXiv ---
+
+WIKIPEDIA_CLUTTER = word_set("""
+    ambox catlinks hatnote metadata mw-editsection mw-ref mw-references-wrap navbox navbox-styles noprint reference
+    references reflist side-box sidebar sistersitebox vertical-navbox""")
+
+
+def article_page(download: Download) -> Page:
+    article = convert_html(download.text(), download.url, full_page=True, without=WIKIPEDIA_CLUTTER)
+    page = require_content(download.page(document_of(article), Facts(article.facts.title)))
+    if not article.facts.title:
+        return page
+    title = quote(article.facts.title.replace(" ", "_"), safe="/:(),")  # after any redirect
+    return replace(page, url=absolute(download.url, f"/wiki/{title}"))
+
+
+async def read_wikipedia(errand: Errand, language: str, variant: str | None, title: str) -> Page:
+    base = errand.config.wikipedia_url.format(language=language)
+    address = f"{base}/w/rest.php/v1/page/{quote(unquote(title), safe='')}/html"
+    response = await errand.get(address, {"Accept-Language": variant or "*"})
+    if response.status == 404:
+        raise Conclusive("there is no article with this title (HTTP 404); search for it")
+    download = require_ok(response).download(f"https://{language}.wikipedia.org/wiki/{title}", "wikipedia")
+    return await errand.workers.convert(download, article_page)
+
+
+def abstract_page(download: Download) -> Page:
+    root = lxml_tree(download.body)
+
+    def cited(name: str) -> str:
+        return "; ".join(map(one_line, root.xpath(f"//meta[@name='citation_{name}']/@content")))
+
+    if not cited("abstract"):
         raise Failure("the page has no abstract")
-    links = [f"Full text: https://arxiv.org/pdf/{paper}", *(f"DOI: {literal(each)}" for each in doi)]
-    links += [f"HTML: https://arxiv.org/html/{paper}" for _ in root.xpath("//a[@id='latexml-download-link']")[:1]]
-    names, listed = "; ".join(authors), "\n".join(f"- {link}" for link in links)
-    text = (
-        f"# {literal(title[0])}\n\nAuthors: {literal(names)}\n\n## Abstract\n\n{escape_block(abstract[0])}\n\n{listed}"
-    )
-    return Page(f"https://arxiv.org/abs/{paper}", "arxiv", Document(text), title[0], names, short_date(plain(date)))
+    facts = Facts(cited("title"), cited("author"), short_date(cited("date")))
+    links = f"- Full text: {download.url.replace('/abs/', '/pdf/')}"
+    if cited("doi"):
+        links += f"\n- DOI: {literal(cited('doi'))}"
+    if root.xpath("//a[@id='latexml-download-link']"):
+        links += f"\n- HTML: {download.url.replace('/abs/', '/html/')}"
+    head = f"# {literal(facts.title)}\n\nAuthors: {literal(facts.author)}"
+    return download.page(Document(f"{head}\n\n## Abstract\n\n{escape_block(cited('abstract'))}\n\n{links}"), facts)
 
 
-def format_paper(response: Response, paper: str) -> Page:
-    html, url = response.text(), f"https://arxiv.org/html/{paper}"
-    article = html[max(html.find("<article"), 0) :].partition("</article>")[0]
-    return checked(html_page(url, "arxiv", convert_html(article, url, full_page=True)))
+def paper_page(download: Download) -> Page:
+    start = max(download.body.find(b"<article"), 0)
+    article = download.body[start:].rsplit(b"</article>", 1)[0]
+    return html_page(replace(download, body=article, full_page=True))
 
 
-def is_pdf(response: Response) -> bool:
-    return response.body[:1024].lstrip().startswith(b"%PDF-") or "application/pdf" in response.content_type
+async def read_arxiv(errand: Errand, kind: str | None, paper: str | None) -> Page:
+    """It takes every URL of the site, so that none is read while arXiv has banned us."""
+
+    async def read(form: str, converter: Converter | None) -> Page:
+        path = re.sub(r"\.[A-Za-z-]+/", "/", f"{form}/{paper}")  # an old id's subject class is no part of it
+        response = await errand.get(f"{errand.config.arxiv_url}/{path}", {}, forbidden=Banned)
+        download = require_ok(response).download(f"https://arxiv.org/{path}", "arxiv")
+        return await errand.workers.convert(download, converter)
+
+    if not paper:
+        raise Failure("this is not a paper")
+    if kind == "abs":
+        return await read("abs", abstract_page)
+    if kind == "pdf" and errand.wants_html and can_convert(errand.url.path + ".pdf"):  # as for #page=3
+        return await read("pdf", None)
+    try:
+        return await read("html", paper_page)
+    except Unavailable:
+        raise
+    except Failure:  # not every paper has an HTML version
+        return await read("pdf", None)
 
 
-class Sites:
-    """The fetches of the site handlers. Each takes the named groups of its pattern."""
+# --- The tiers ---
 
-    def __init__(self, config: Config, web: Web, workers: Workers, rests: Rests) -> None:
-        self.config, self.web, self.workers, self.rests = config, web, workers, rests
-
-    async def get(self, url: str, headers: Mapping[str, str] | None = None) -> Response:
-        response = await self.web.get(url, headers or {})
-        if response.status in (401, 403, 429) or response.status >= 500:
-            spent = response.headers.get("x-ratelimit-remaining") == "0"
-            reset = float(response.headers.get("x-ratelimit-reset", 0)) - time.time() if spent else 60
-            raise response.unavailable(response.status_line, max(reset, 1))
-        if response.status not in (200, 400) or (response.status == 400 and b"error_id" not in response.body):
-            raise Failure(response.status_line)
-        return response
-
-    async def format(self, formatter: Callable[..., Page], response: Response, *arguments: Any) -> Page:
-        return await self.workers.convert(len(response.body), formatter, response, *arguments)
-
-    async def github(self, path: str, media_type: str = "json") -> Response:
-        headers = {
-            "Accept": f"application/vnd.github{'.raw' * (media_type == 'raw')}+json",
-            "X-GitHub-Api-Version": "2022-11-28",
-        }
-        if self.config.github_token:
-            headers["Authorization"] = f"Bearer {self.config.github_token}"
-        return await self.get(f"{self.config.github_api_url}/repos/{path}", headers)
-
-    async def github_issue(self, repository: str, issue_number: str) -> Page:
-        issue = (await self.github(f"{repository}/issues/{issue_number}")).json()
-        lists = [f"issues/{issue_number}/comments"] if issue["comments"] else []
-        lists += [f"pulls/{issue_number}/{kind}" for kind in ("reviews", "comments") if "pull_request" in issue]
-        comments, cut = [], False
-        for path in lists:
-            for page in range(1, MAX_API_PAGES + 1):
-                response = await self.github(f"{repository}/{path}?per_page=100&page={page}")
-                comments += response.json()
-                if 'rel="next"' not in response.headers.get("link", ""):
-                    break
-            else:
-                cut = True
-        return await self.workers.run("small", format_issue, issue, comments, cut)
-
-    async def github_readme(self, repository: str) -> Page:
-        response = await self.github(f"{repository}/readme", "raw")
-        if not response.body.strip():
-            raise Failure("the README is empty")
-        url = f"https://github.com/{repository}"
-        return await self.workers.run("small", markdown_page, url, "github", response.text(), repository)
-
-    async def github_file(self, repository: str, path: str) -> Page:
-        response = await self.get(f"{self.config.github_raw_url}/{repository}/{path}")
-        url = f"https://github.com/{repository}/blob/{path}"
-        if is_pdf(response):
-            return await self.workers.run("pdf", pdf_page, url, "github", response.body)
-        return await self.format(lambda file: text_page(url, "github", file.text(), file.content_type), response)
-
-    async def stack_exchange(self, path: str, site: str, options: str = "") -> Json:
-        response = await self.get(f"{self.config.stack_exchange_url}/{path}?site={site}&filter=withbody{options}")
-        reply = response.json()
-        if reply.get("error_id", 400) != 400:  # 400 is a bad id or site; throttling is 502, under HTTP 400 too
-            wait = re.search(r"available in (\d+) seconds", reply.get("error_message", ""))
-            raise Unavailable(plain(reply.get("error_name")), int(wait[1]) if wait else 60)
-        if backoff := reply.get("backoff") or (reply.get("quota_remaining") == 0) * 3600:
-            self.rests.begin("stackexchange", Unavailable("it asked for a pause", backoff))
-        if not reply.get("items") and not options:
-            raise Failure("no such post; it may have been deleted")
-        return reply
-
-    async def question(self, site: str, answer_id: str | None, question_id: str | None = None) -> Page:
-        site = site.removeprefix("www.")
-        if not question_id:
-            question_id = (await self.stack_exchange(f"answers/{answer_id}", site))["items"][0]["question_id"]
-        question = (await self.stack_exchange(f"questions/{question_id}", site))["items"][0]
-        answers, more = [], bool(question.get("answer_count", 1))
-        for page in range(1, MAX_API_PAGES + 1 if more else 1):
-            options = f"&sort=votes&order=desc&pagesize=100&page={page}"
-            reply = await self.stack_exchange(f"questions/{question_id}/answers", site, options)
-            answers += reply["items"]
-            if not (more := bool(reply.get("has_more"))) or reply.get("backoff"):
-                break
-        return await self.workers.run("small", format_question, question, answers, more, site, answer_id)
-
-    async def wikipedia(self, language: str, title: str) -> Page:
-        base = self.config.wikipedia_url.format(language=language)
-        response = await self.get(f"{base}/w/rest.php/v1/page/{quote(unquote(title), safe='')}/html")
-        return await self.format(format_article, response, f"{language}.wikipedia.org")
-
-    async def arxiv(self, kind: str, paper: str) -> Page:
-        paper = re.sub(r"\.[A-Za-z-]+/", "/", paper)  # an old id's subject class is no part of it
-        if kind == "abs":
-            return await self.format(format_abstract, await self.get(f"{self.config.arxiv_url}/abs/{paper}"), paper)
-        try:
-            return await self.format(format_paper, await self.get(f"{self.config.arxiv_url}/html/{paper}"), paper)
-        except Unavailable:
-            raise
-        except Failure:  # not every paper has an HTML version
-            response = await self.get(f"{self.config.arxiv_url}/pdf/{paper}")
-            return await self.workers.run("pdf", pdf_page, f"https://arxiv.org/pdf/{paper}", "arxiv", response.body)
-
-
-GITHUB = (
-    r"(?:www\.)?github\.com/(?!(?:advisories|apps|collections|features|marketplace|orgs|settings|sponsors|topics"
-    r"|trending|users)/)(?P<repository>[\w-]+/[\w.-]+?)"
-)
-STACK_EXCHANGE = (
-    r"(?P<site>(?:[\w-]+\.)*(?:(?:askubuntu|serverfault|stackapps|stackexchange|stackoverflow|superuser)\.com"
-    r"|mathoverflow\.net))"
-)
-QUESTION = r"(?:questions|q)/(?P<question_id>\d+)(?:/[^/?]*(?:/(?P<answer_id>\d+))?)?"
-WIKIPEDIA = r"(?!www\.)(?P<language>[a-z-]{2,})(?:\.m)?\.wikipedia\.org/wiki/(?!(?:Special|Category)(?::|%3A))"
-ARXIV = r"(?:www\.|export\.)?arxiv\.org/(?P<kind>abs|pdf|html)"
-PAPER = r"(?P<paper>(?:\d{4}\.\d{4,5}|[a-z-]+(?:\.[A-Za-z-]+)?/\d{7})(?:v\d+)?)"
-ANY_QUERY = r"/?(?:\?.*)?"
-# The service that rests, a pattern for the host, path and query, and the fetch.
-SITE_HANDLERS: tuple[tuple[str, str, Callable[..., Awaitable[Page]]], ...] = (
-    ("github", rf"{GITHUB}/(?:issues|pull)/(?P<issue_number>\d+){ANY_QUERY}", Sites.github_issue),
-    ("github", rf"{GITHUB}(?:\.git)?/?(?:\?tab=readme.*)?", Sites.github_readme),
-    ("github files", rf"{GITHUB}/blob/(?P<path>[^?]+){ANY_QUERY}", Sites.github_file),
-    ("stackexchange", rf"{STACK_EXCHANGE}/{QUESTION}{ANY_QUERY}", Sites.question),
-    ("stackexchange", rf"{STACK_EXCHANGE}/a/(?P<answer_id>\d+)(?:/\d+)?{ANY_QUERY}", Sites.question),
-    ("wikipedia", rf"{WIKIPEDIA}(?P<title>[^?]+)(?:\?(?!.*\b(?:oldid|diff|action)=).*)?", Sites.wikipedia),
-    ("arxiv", rf"{ARXIV}/{PAPER}(?:\.pdf)?{ANY_QUERY}", Sites.arxiv),
-)
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Reader tiers
-# ---------------------------------------------------------------------------------------------------------------------
-
-HARMLESS_KEYS = word_set("hl lang language locale p page sort tab v version view")
-# A UUID, a long run of hex or of anything, a JWT, a path parameter or an address, or a name that announces a token.
-TOKEN_LIKE = re.compile(
-    r"[0-9a-f]{8}-[0-9a-f]{4}-|[0-9a-f]{16}|[a-z0-9]{28}|eyJ|[;=@]"
-    r"|/(?:\w+[-_])?(?:activate|confirm|invite|magic|reset|s|secret|share|token|unsubscribe|verify)(?:[-_]\w+)?/[^/]",
-    re.I,
-)
 # The statuses that are about the reader and not the page, and the rest that follows without a Retry-After.
 READER_OUTAGES = {
     401: ("it wants a valid API key", 600),
@@ -3217,493 +4648,727 @@ READER_OUTAGES = {
     429: ("out of quota", 600),
     503: ("it is down", 60),
 }
-SLOW_PAGES_BEFORE_REST = 3
 
 
-def looks_random(segment: str) -> bool:
-    """Whether it switches between cases, or between letters and digits, more than words do."""
-    switches = len(re.findall(r"[a-z](?=[A-Z\d])|[A-Z](?=\d)|\d(?=[A-Za-z])|[A-Z](?=[A-Z][a-z])", segment))
-    capitals = sum(map(str.isupper, segment))
-    return (len(segment) >= 8 and switches >= 3) or (len(segment) >= 16 and switches + capitals > len(segment) / 3)
+def can_convert(path: str) -> bool:
+    """Whether a path names a file that is not a web page, and that we have the converter for."""
+    if path.lower().endswith(".pdf"):
+        return bool(importlib.util.find_spec("pypdfium2"))
+    if DOCUMENT_PATH.search(path):
+        return bool(importlib.util.find_spec("anydoc"))
+    return bool(re.search(r"[./](?:rss|atom|feed)/?$", path))
 
 
-def looks_public(url: httpx.URL) -> bool:
-    """Whether a URL's text is fit for a third party. When in doubt it isn't: the local reader can read it."""
-    if url.port or url.userinfo or PRIVATE_NAME.search(url.host) or TOKEN_LIKE.search(url.host + url.path):
+def outside_page(download: Download) -> Page:
+    """Both readers give a title, a URL and the content. Jina wraps them in `data`."""
+    with documented_format(download.reader):
+        reply = parse_json(download.text())
+        data = reply.get("data") or reply
+        # A failing target still gives 200.
+        trouble = re.search(r"^(?:Target URL returned error|.*CAPTCHA).*", data.get("warning") or "", re.M)
+        if trouble or reply.get("success") is False:
+            raise Failure(clip(plain(trouble[0] if trouble else reply.get("error")), 120))
+        content = data.get("content") or ""
+    title = unescape(plain(data.get("title"))).removeprefix("Converted Content")
+    date = plain(data.get("publishedTime"))
+    if date.endswith(" GMT"):  # in HTTP's format, it is the Last-Modified header
+        date = ""
+    if result_url(data.get("url")).startswith("http"):
+        download = replace(download, url=without_login(result_url(data["url"])))
+    facts = Facts(title, published=short_date(date))
+    return tidied_page(download, str(content), facts, has_json_ld=download.reader != "jina")
+
+
+async def ask_reader(
+    errand: Errand, name: str, service: httpx.URL, headers: Mapping[str, str], **options: Json
+) -> Page:
+    """Both readers mangle a URL that is passed in the path, so it goes in the body."""
+    headers = {"Accept": "application/json", "Content-Type": "application/json", **headers}
+    response = await errand.web.send(
+        service, headers, json.dumps({"url": without_tracking(errand.url), **options}).encode()
+    )
+    if response.status in READER_OUTAGES:
+        cause, rest_seconds = READER_OUTAGES[response.status]
+        raise Unavailable(f"{cause} ({response.status_line})", response.wait_seconds(rest_seconds))
+    if response.status != 200:
+        reply = response.json()
+        cause = plain(reply.get("error") or reply.get("message")) if isinstance(reply, dict) else ""
+        kind = Refused if response.status == 403 or response.status >= 500 else Failure
+        raise kind(join_filled(", ", response.status_line, clip(cause, 120)))
+    return await errand.workers.convert(response.download(str(errand.url), name), outside_page)
+
+
+async def read_by_markdown_new(errand: Errand) -> Page:
+    return await ask_reader(errand, "markdown.new", httpx.URL(errand.config.markdown_new_url), {}, retain_images=False)
+
+
+async def read_by_jina(errand: Errand) -> Page:
+    headers = {"X-Retain-Images": "none", "X-Base": "final", "DNT": "1"}
+    if errand.config.jina_key:
+        headers["Authorization"] = f"Bearer {errand.config.jina_key}"
+    return await ask_reader(errand, "jina", errand.config.jina_url, headers)
+
+
+def site_failure(response: Response) -> Failure:
+    answer = f"the site answered {response.status_line}"
+    if response.status in (404, 410):
+        return Conclusive(f"{answer}; check the URL")
+    wait = response.wait_seconds(0)
+    if response.status in (429, 503) and wait > 0:
+        return Unavailable(f"{answer}, and asks for a wait of {math.ceil(wait):,} s", wait)
+    return Failure(f"{answer}; try later, or another source")
+
+
+async def read_locally(errand: Errand) -> Page:
+    html = {"Accept": "text/html;q=0.9, */*;q=0.8"}
+    markdown = {"Accept": f"text/markdown, {html['Accept']}"}
+    requests = Chain(errand.web, errand.url, html if errand.full_page or errand.wants_html else markdown, trusted=False)
+    while True:
+        response = await requests.fetch()
+        if not 200 <= response.status < 300:
+            raise site_failure(response)
+        download = response.download(without_login(response.url), "local", full_page=errand.full_page)
+        page = await errand.workers.convert(download)
+        if page.refresh:
+            requests.redirect(response, page.refresh)
+        elif page.doubt and requests.headers is markdown:  # the site's Markdown may be its whole page, or a shell
+            requests.headers = html
+        else:
+            return replace(page, doubt="")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A way to read URLs. `read` takes an errand, and the named groups of the pattern."""
+
+    name: str
+    read: Callable[..., Awaitable[Page]]
+    pattern: str = ".*"  # for the host, the path and the query
+    head_starts: float = 3  # how many it has before the next source starts beside it
+    is_outside: bool = False  # a third party, which learns the URL
+
+    def match(self, url: httpx.URL) -> re.Match[str] | None:
+        return re.fullmatch(self.pattern, without_login(url).partition("://")[2])
+
+
+GITHUB = (
+    r"(?:www\.)?github\.com/(?!(?:advisories|apps|collections|features|marketplace|orgs|settings|sponsors|topics"
+    r"|trending|users)/)(?P<repository>[\w-]+/[\w.-]+?)"
+)
+STACK_EXCHANGE = (
+    r"(?:www\.)?(?P<site>(?:[\w-]+\.)*(?:(?:askubuntu|serverfault|stackapps|stackexchange|stackoverflow|superuser)\.com"
+    r"|mathoverflow\.net))"
+)
+QUESTION = r"(?:questions|q)/(?P<question_id>\d+)(?:/[^/?]*(?:/(?P<answer_id>\d+))?)?"
+WIKIPEDIA = r"(?!www\.)(?P<language>[a-z-]{2,})(?:\.m)?\.wikipedia\.org/(?:wiki|(?P<variant>(?P=language)-[a-z]{2,4}))"
+# A colon with no space after it ends a namespace, like Special: or File:, whose pages the API lacks.
+ARTICLE = r"(?![^/?:]++(?::|%3A)(?!_|%20))(?![^/?]*%3A(?!_|%20))(?P<title>[^?]+)(?:\?(?!.*\b(?:oldid|diff|action)=).*)?"
+PAPER = r"(?P<kind>abs|pdf|html)/(?P<paper>(?:\d{4}\.\d{4,5}|[a-z-]+(?:\.[A-Za-z-]+)?/\d{7})(?:v\d+)?)(?:\.pdf)?"
+ANY_QUERY = r"/?(?:\?.*)?"
+GITHUB_FILES = Source("github files", read_github_file, rf"{GITHUB}/(?:blob|raw)/(?P<path>[^?]+){ANY_QUERY}")
+SITES = (
+    Source("github", read_github_issue, rf"{GITHUB}/(?:issues|pull)/(?P<issue_id>\d+){ANY_QUERY}"),
+    Source("github", read_github_readme, rf"{GITHUB}(?:\.git)?/?(?:\?tab=readme.*)?"),
+    GITHUB_FILES,
+    replace(GITHUB_FILES, pattern=r"raw\.githubusercontent\.com/(?P<repository>[\w-]+/[\w.-]+)/(?P<path>[^?]+)"),
+    Source("stackexchange", read_question, rf"{STACK_EXCHANGE}/{QUESTION}{ANY_QUERY}"),
+    Source("stackexchange", read_question, rf"{STACK_EXCHANGE}/a/(?P<answer_id>\d+)(?:/\d+)?{ANY_QUERY}"),
+    Source("wikipedia", read_wikipedia, rf"{WIKIPEDIA}/{ARTICLE}"),
+    Source("arxiv", read_arxiv, rf"(?:www\.|export\.)?arxiv\.org/(?:{PAPER}{ANY_QUERY}|.*)"),
+)
+LOCAL = Source("local", read_locally, head_starts=1)
+TIERS = {
+    "markdown.new": Source("markdown.new", read_by_markdown_new, head_starts=1, is_outside=True),
+    "jina": Source("jina", read_by_jina, head_starts=1, is_outside=True),
+    "local": LOCAL,
+}
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Reader
+#
+# For later sections: Reader.
+# ---------------------------------------------------------------------------------------------------------------------
+
+# --- Which URLs may leave ---
+
+HARMLESS_KEYS = word_set("hl lang language locale p page sort tab v version view")
+# Hosts that are being built, tunnels, and the tenants of work tools.
+PRIVATE_HOST_WORDS = word_set("""
+    admin airtable amplifyapp app asana atlassian auth azurewebsites backoffice beta box clickup confluence corp
+    dashboard demo dev devtunnels drive dropbox figma force freshdesk grafana herokuapp internal intranet jenkins jira
+    lhr loca login mail meet miro monday my myworkday netlify ngrok notion okta onrender overleaf portal pr preprod
+    preview private qa salesforce sandbox serveo sharepoint slack sso stage staging stg teams test trello
+    trycloudflare ts tunnel uat vercel vpn webex zendesk zoom""")
+PRIVATE_HOSTS = re.compile(
+    r"(?:^|\.)(?:docs\.google\.com|service-now\.com|(?:pages|workers|fly)\.dev|(?:run|linear|web|railway)\.app"
+    r"|github\.com|githubusercontent\.com)$"  # GitHub tells nobody whether a repository is private
+)
+PRIVATE_PATH_WORDS = word_set("""
+    account activate activation admin auth callback checkout confirm confirmation dashboard draft drafts internal
+    invitation invite invoice join login logout magic oauth password preview private receipt reset secret session share
+    shared signin sso staging token unsubscribe verification verify webhook""")
+PLACE_WORDS = 3  # a longer segment is a title, in which such a word is only the topic
+DATE = re.compile(r"(?<!\d)(?:19|20)\d\d(?:[-/_]?(?:0\d|1[0-2])(?:[-/_]?[0-3]\d)?)?(?!\d)")
+SECRET_SHAPE = re.compile(
+    r"""\d(?:\D?\d){5}                                         # six digits, even in groups
+      | [a-z][A-Z](?![A-Za-z]{2}) | [A-Z]{2}[a-z](?![a-z/]|$)  # capitals where no word has them
+      | -\w{0,6}_                                              # both of base64's signs
+      | [;=] | \w@ | /s/.                                      # a path parameter, a mail address, a shared link""",
+    re.X,
+)
+PAGE_SUFFIX = re.compile(r"\.(?:aspx?|html?|jsp|pdf|php)$")
+TOKEN_CHARS = 6  # from here on, a run of letters could be a secret
+# The pairs of letters that English and German words are mostly made of, and those that they sometimes hold.
+COMMON_PAIRS = word_set("""
+    ab ac ad ag ai al am an ap ar as at au ba be bl ca ce ch ci ck co ct da de di ea ec ed ee ei el em en ep er es et
+    ev ex fe fi fo ge gi ha he hi ho ia ic id ie ig il im in io ir is it iv ke la le li ll lo ly ma me mi mo mp na nc
+    nd ne ng ni no ns nt oc od ol om on op or os ot ou ow pa pe pl po pr ra re ri rm ro rr rs rt ru ry sa sc se sh si
+    so sp ss st su ta te th ti to tr ts tt tu ty ul um un ur us ut ve vi wa we wi""")
+OCCASIONAL_PAIRS = word_set("""
+    af ah ak av aw ay az bi bj bo br bs bu by cc cl cr cs cu cy dd dg dl do dr ds du dy eb ef eg eh ek eo eq eu ew ey
+    fa ff fl fr ft fu ga gg gh gl gn go gr gs gt gu hl hm hn hr ht hu hy ib if ik ip ix iz ja je jo ju ka ki kl kn ko
+    kr ks kt ku ld lf lp ls lt lu lv mb mm ms mu nf nh nk nl nn nu nv ny nz oa ob oe of og oh oi ok oo ov ox ph pi pp
+    ps pt pu py qu rb rc rd rf rg rh rk rl rn rp rv rw sk sl sm sn sw sy tc tl tm tp tw tz ua ub uc ud ue uf ug ui uk
+    up va vo wh wn wo wr ws xa xc xe xi xp xt ya ye yi yl ym yn yo yp ys yt za ze zi zu""")
+LIKENESS_NEEDED = 3  # which one random word in forty reaches
+
+
+def word_likeness(word: str) -> int:
+    """A common pair of letters counts for a word, and a rare one twice against it."""
+    pairs = [first + second for first, second in pairwise(word.rstrip("0123456789"))]
+    common = sum(pair in COMMON_PAIRS for pair in pairs)
+    occasional = sum(pair in OCCASIONAL_PAIRS for pair in pairs)
+    return common - 2 * (len(pairs) - common - occasional)
+
+
+def is_ordinary(segment: str) -> bool:
+    """Whether each long word reads as one, and all the words together do."""
+    words = [word for word in folded(segment).split() if not word.isdigit()]
+    if len(segment) >= TOKEN_CHARS and words and sum(map(word_likeness, words)) < LIKENESS_NEEDED:
         return False
-    pairs = [pair.partition("=") for pair in url.query.decode().split("&") if pair]
-    parts = [*url.host.split("."), *url.path.split("/"), *(value for _, _, value in pairs)]
-    harmless = all(key in HARMLESS_KEYS and re.fullmatch(r"[\w.-]{0,16}", value) for key, _, value in pairs)
-    return harmless and not any(map(looks_random, parts))
+    return all(word_likeness(word) >= LIKENESS_NEEDED for word in words if len(word) >= TOKEN_CHARS)
 
 
-def local_page(response: Response, full_page: bool) -> Page | httpx.URL:
-    """The page in a download, or the URL that it sends the reader on to."""
-    url, text, kind = shown(response.url.copy_with(fragment=None)), response.text(), response.content_type
-    unlabelled = not kind or "octet-stream" in kind
-    is_html = "html" in kind or (unlabelled and re.match(r"\s*<(?:!doctype html|html|head|body)", text, re.I))
-    if not is_html or (not text[:1000].lstrip().startswith("<") and "\0" in text[:1000]):
-        return text_page(url, "local", text, kind)
-    conversion = convert_html(text, url, full_page=full_page)
-    if conversion.refresh:
-        return redirect_target(response.url, conversion.refresh)
-    page = html_page(url, "local", conversion)
-    if conversion.has_text and not full_page and not page.document.text:
-        raise Failure("the page has no content, so a script may fill it in; full_page=true shows its navigation")
-    return checked(page)
+def names_private_place(url: httpx.URL) -> bool:
+    host_words = re.findall("[a-z]+", url.host.rstrip(".").rpartition(".")[0])
+    if PRIVATE_HOSTS.search(url.host.rstrip(".")) or not PRIVATE_HOST_WORDS.isdisjoint(host_words):
+        return True
+    segments = (folded(re.sub("(?<=[a-z])(?=[A-Z])", " ", segment)).split() for segment in url.path.split("/"))
+    return any(len(words) <= PLACE_WORDS and not PRIVATE_PATH_WORDS.isdisjoint(words) for words in segments)
 
 
-def outside_page(url: httpx.URL, reader: str, data: Json) -> Page:
-    final = result_url(data.get("url"))
-    title = plain(data.get("title")).removeprefix("Converted Content")
-    page = markdown_page(shown(final if final.startswith("http") else url), reader, data.get("content") or "", title)
-    return checked(replace(page, published=short_date(plain(data.get("publishedTime")))))
+def reads_as_public(url: httpx.URL) -> bool:
+    """Whether a URL is all ordinary words, short numbers and dates. When in doubt it isn't: we read it ourselves."""
+    url = httpx.URL(without_tracking(url))
+    if url.port or names_private_place(url) or not HARMLESS_KEYS.issuperset(url.params):
+        return False
+    subdomains = url.host.split(".")[:-2]
+    path = PAGE_SUFFIX.sub("", url.path)
+    segments = [*subdomains, *path.split("/"), *(value for _, value in url.params.multi_items())]
+    return not SECRET_SHAPE.search(DATE.sub("date", "/".join(segments))) and all(map(is_ordinary, segments))
+
+
+# --- The race ---
+
+READS_PER_HOST = 6  # at a time through one source, as browsers do it
+REFUSALS_BEFORE_REST = 5  # of different pages in a row
+MAX_REST_SECONDS = 86_400
+FOUND_SECONDS = 86_400  # for which a search's URLs are known to be public
 
 
 class Reader:
     """Reads a URL through its site's handler or the tiers."""
 
     def __init__(self, config: Config, web: Web, cache: Cache, workers: Workers) -> None:
-        self.config, self.web, self.cache, self.workers = config, web, cache, workers
-        self.rests = Rests(config.clock)
-        self.sites = Sites(config, web, workers, self.rests)
-        self.tiers = {"markdown.new": self.markdown_new, "jina": self.jina, "local": self.local}
-        self.slow_on: dict[str, set[httpx.URL]] = defaultdict(set)  # since the reader last won
+        self.config = config
+        self.web = web
+        self.cache = cache
+        self.workers = workers
+        self.rests = Store(config.clock, 10_000)
+        self.found = Store(config.clock, 2_000_000)  # characters
+        self.refused: dict[str, set[httpx.URL]] = defaultdict(set)
+        self.slots: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
-    async def read(self, url: httpx.URL, *, full_page: bool = False) -> Page:
-        url = url.copy_with(fragment=None)
-        work = partial(self.fetch, url, full_page)
-        return await self.cache.get((url, full_page), work, lambda page: page.document.bytes())
+    def note_found(self, hits: list[Hit]) -> None:
+        for hit in hits:
+            self.found.put(unquote(hit.url.partition("#")[0]), True, FOUND_SECONDS, len(hit.url) + 100)
 
-    async def fetch(self, url: httpx.URL, full_page: bool) -> Page:
-        reasons: dict[str, str] = {}
-        limit = min(self.config.read_timeout_seconds, MAX_CALL_SECONDS - 3)
-        with anyio.move_on_after(limit):
-            page = None if full_page else await self.ask_site(url, reasons, min(10, limit / 2))
-            if page := page or await self.race(url, await self.readers_for(url, full_page), full_page, reasons):
-                return page
-        late = f"no answer within {limit:g} s (SEARXNG_MCP_READ_TIMEOUT_SECONDS)"
-        raise Failure("; ".join(f"{name}: {reason or late}" for name, reason in reasons.items()) or late)
+    def rest(self, service: str, cause: Unavailable) -> None:
+        self.rests.put(service, copy.copy(cause), min(cause.rest_seconds, MAX_REST_SECONDS))
 
-    async def ask_site(self, url: httpx.URL, reasons: dict[str, str], limit_seconds: float) -> Page | None:
-        address = shown(url).partition("://")[2]
-        for name, pattern, fetch in SITE_HANDLERS:
-            if match := re.fullmatch(pattern, address):
-                try:
-                    with self.rests.guarding(name), deadline(limit_seconds, Unavailable), documented_format(name):
-                        return await fetch(self.sites, **match.groupdict())
-                except Failure as failure:
-                    reasons[name] = str(failure)
-        return None
+    def errand(self, url: str) -> Errand:
+        return Errand(page_url(url), self.config, self.web, self.workers, self.rest)
 
-    async def readers_for(self, url: httpx.URL, full_page: bool) -> list[str]:
-        readers = list(self.config.readers)
-        if readers == ["local"]:
-            return readers
-        if looks_public(url) and not full_page and not ("local" in readers and TEXT_PATH.search(url.path)):
-            found = await self.web.guard.resolve(url.raw_host.decode())
-            if found and all(is_public(each) and not in_networks(each, self.config.allowed_networks) for each in found):
-                return readers
-        if "local" not in readers:
-            raise Failure("only the local reader may read this, and SEARXNG_MCP_READERS leaves it out")
-        return ["local"]
+    async def read(self, request: ReadRequest) -> Page:
+        wants_html = bool(request.section or request.fragment) and not request.full_page
+        errand = replace(self.errand(request.url), full_page=request.full_page, wants_html=wants_html)
+        page = self.cached(errand) or await self.cache.get(page_key(errand), partial(self.race, errand), Page.memory)
+        if unquote(request.fragment) in page.omitted and not request.full_page:
+            return await self.read(replace(request, full_page=True))
+        return page
 
-    async def race(self, url: httpx.URL, waiting: list[str], full_page: bool, reasons: dict[str, str]) -> Page | None:
-        """A failure starts the next tier at once, silence starts it alongside, and the first good page wins."""
-        head_start = min(self.config.head_start_seconds, self.config.read_timeout_seconds / (len(waiting) + 1))
-        silent: set[str] = set()
-        with jobs() as running:
+    def cached(self, errand: Errand) -> Page | None:
+        """The page as it was read for this kind of view, so that offsets hold, or else for another that will do."""
+        own: Page | None = self.cache.store.get(page_key(errand))
+        other: Page | None = self.cache.store.get(page_key(replace(errand, wants_html=not errand.wants_html)))
+        if other and errand.wants_html and other.is_second_hand:
+            return own
+        return own or other
+
+    async def why_withheld(self, url: httpx.URL) -> str:
+        """Why a URL may not go to a third party, or nothing if it may."""
+        address = unquote(str(url))
+        was_found = self.found.get(address) or self.found.get(f"{address}/") or self.found.get(address.rstrip("/"))
+        if url.userinfo or PRIVATE_NAME.search(url.host) or not (was_found or reads_as_public(url)):
+            return "it is not known to be public"
+        addresses = await self.web.guard.resolve(url.raw_host.decode())
+        is_ours = any(in_networks(each, self.config.allowed_networks) for each in addresses)
+        return "" if addresses and all(map(is_public, addresses)) and not is_ours else "its host has no public address"
+
+    async def tiers_for(self, errand: Errand) -> tuple[list[Source], str]:
+        """The tiers to try, and a note if the URL is withheld from some."""
+        tiers = [TIERS[name] for name in self.config.readers]
+        if tiers == [LOCAL] or (LOCAL in tiers and (errand.full_page or TEXT_PATH.search(errand.url.path))):
+            return [LOCAL], ""
+        reason = "full_page is read locally" if errand.full_page else await self.why_withheld(errand.url)
+        note = f"the URL was withheld from the outside readers, as {reason}"
+        if reason and LOCAL in tiers:
+            return [LOCAL], note
+        if reason:
+            return [], f"{note}, and SEARXNG_MCP_READERS leaves out the local one"
+        if errand.wants_html or can_convert(errand.url.path):
+            tiers.sort(key=attrgetter("is_outside"))
+        return tiers, ""
+
+    async def ask(self, source: Source, errand: Errand) -> Page:
+        """The one place where a source is asked, and where it is left alone if it needs a rest."""
+        host = errand.url.netloc.decode()
+        service = host if source is LOCAL else source.name
+        async with self.slots.setdefault((source.name, host), asyncio.Semaphore(READS_PER_HOST)):
+            if cause := self.rests.get(service):
+                left = math.ceil(self.rests.seconds_left(service))
+                raise type(cause)(f"not asked for another {left:,} s after this: {cause}")
+            match = source.match(errand.url)
             try:
-                while waiting or running:
-                    if waiting:
-                        name = waiting.pop(0)
-                        running[name], reasons[name] = Job(partial(self.tiers[name], url, full_page)), ""
-                    outcomes = await finished(running, head_start if waiting else None)
-                    silent |= set() if outcomes else set(running)
-                    for name, outcome in outcomes.items():
-                        if isinstance(outcome, Page):
-                            self.slow_on.pop(name, None)
-                            return outcome
-                        reasons[name] = str(outcome)
-            finally:
-                for name in silent & set(running) - {"local"}:
-                    self.note_slow(name, url)
-        return None
+                page = await source.read(errand, **match.groupdict() if match else {})
+            except Unavailable as failure:
+                self.rest(service, failure)
+                raise
+            except Refused as failure:
+                self.refused[service].add(errand.url)
+                if len(self.refused[service]) >= REFUSALS_BEFORE_REST:
+                    self.rest(service, Unavailable(f"{failure}, for every page"))
+                    del self.refused[service]
+                raise
+        self.refused.pop(service, None)
+        return page
 
-    def note_slow(self, name: str, url: httpx.URL) -> None:
-        self.slow_on[name].add(url)
-        if len(self.slow_on[name]) >= SLOW_PAGES_BEFORE_REST:
-            self.rests.begin(name, Unavailable("too slow on several pages in a row", 120))
-            del self.slow_on[name]
+    async def race(self, errand: Errand) -> Page:
+        """The first good page wins. After a doubtful one, which is the last resort, the local reader looks next."""
+        tiers, withheld = await self.tiers_for(errand)
+        sites = [site for site in SITES if site.match(errand.url)]
+        waiting = [site for site in sites if not errand.full_page or site.name == GITHUB_FILES.name] + tiers
+        doubted: list[Page] = []
 
-    async def post(self, service: httpx.URL | str, payload: Json, headers: Mapping[str, str]) -> Json:
-        """Both services mangle a URL that is passed in the path, so it goes in the body."""
-        headers = {"Accept": "application/json", "Content-Type": "application/json", **headers}
-        response = await self.web.send(httpx.URL(service), headers, json.dumps(payload).encode())
-        if response.status in READER_OUTAGES:
-            cause, rest_seconds = READER_OUTAGES[response.status]
-            raise response.unavailable(f"{cause} ({response.status_line})", rest_seconds)
-        reply = await self.workers.convert(len(response.body), response.json)
-        if not isinstance(reply, dict) or response.status != 200 or reply.get("success") is False:
-            cause = plain(reply.get("error") or reply.get("message")) if isinstance(reply, dict) else "not JSON"
-            raise Failure(f"{response.status_line}, {clip(cause, 120)}")
-        return reply
+        async def attempt(source: Source) -> Page:
+            page = await self.ask(source, errand)
+            if page.doubt:
+                doubted.append(page)
+                waiting.sort(key=attrgetter("is_outside"))
+                raise Failure(page.doubt)
+            if any(is_shell_of(page, other) for other in doubted):
+                raise Failure("the site's own page has next to no text")
+            return page
 
-    async def markdown_new(self, url: httpx.URL, _full_page: bool) -> Page:
-        with self.rests.guarding("markdown.new"), documented_format("markdown.new"):
-            reply = await self.post(self.config.markdown_new_url, {"url": str(url), "retain_images": False}, {})
-            return await self.workers.run("small", outside_page, url, "markdown.new", reply)
+        limit = min(self.config.read_timeout_seconds, MAX_CALL_SECONDS - 3)
+        head_start = min(self.config.head_start_seconds, limit / 6)
+        outcomes = await first_to_succeed(
+            waiting, attempt, wanted=1, patience=lambda source: source.head_starts * head_start, limit_seconds=limit
+        )
+        return verdict(outcomes, doubted, withheld, limit)
 
-    async def jina(self, url: httpx.URL, _full_page: bool) -> Page:
-        headers = {"X-Retain-Images": "none", "DNT": "1"}
-        if self.config.jina_key:
-            headers["Authorization"] = f"Bearer {self.config.jina_key}"
-        with self.rests.guarding("jina"), documented_format("Jina"):
-            data = (await self.post(self.config.jina_url, {"url": str(url)}, headers)).get("data") or {}
-            if warning := re.search(r"Target URL returned error.*|.*CAPTCHA.*", data.get("warning") or ""):
-                raise Failure(clip(plain(warning[0]), 120))  # a failing target still gives 200
-            return await self.workers.run("small", outside_page, url, "jina", data)
 
-    async def local(self, url: httpx.URL, full_page: bool) -> Page:
-        accept = {"Accept": f"{'' if full_page else 'text/markdown, '}text/html;q=0.9, */*;q=0.8"}
-        for _ in range(MAX_REDIRECTS + 1):
-            response = await self.web.get(url, accept, trusted=False)
-            if not 200 <= response.status < 300:
-                advice = "check the URL" if response.status in (404, 410) else "try later, or another source"
-                raise Failure(f"the site answered {response.status_line}; {advice}")
-            if is_pdf(response):
-                return await self.workers.run("pdf", pdf_page, shown(response.url), "local", response.body)
-            outcome = await self.workers.convert(len(response.body), local_page, response, full_page)
-            if isinstance(outcome, Page):
-                return outcome
-            url = outcome
-        raise Failure(REDIRECT_LOOP)
+def page_key(errand: Errand) -> Hashable:
+    return errand.url, errand.full_page, errand.wants_html
+
+
+def is_shell_of(page: Page, other: Page) -> bool:
+    """Whether a page is what there is before scripts have made the other of it."""
+    return len(page.document.text) < min(LITTLE_TEXT, len(without_links(other.document.text[:SUSPECT_CHARS])) / 2)
+
+
+def verdict(outcomes: dict[Source, Page | Failure], doubted: list[Page], withheld: str, limit: float) -> Page:
+    for page in successes(outcomes).values():
+        return page
+    late = f"no answer within {limit:g} s (SEARXNG_MCP_READ_TIMEOUT_SECONDS)"
+    reasons = {source.name: late if isinstance(each, Unfinished) else str(each) for source, each in outcomes.items()}
+    for source, outcome in outcomes.items():
+        if isinstance(outcome, Conclusive):
+            raise Failure(join_filled("; ", f"{source.name}: {outcome}", withheld))
+    if doubted:
+        page = max(doubted, key=lambda each: len(each.document.text))
+        told = f" When we asked, {reasons['local']}." if "local" in reasons else ""
+        return replace(page, warning=f"This may not be the real page, as {page.doubt}.{told}")
+    raise Failure(join_filled("; ", *(f"{name}: {reason}" for name, reason in reasons.items()), withheld))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Tools
+# Replies
+#
+# For later sections: Reply, show_results, show_batch, show_outcome, with_notes.
 # ---------------------------------------------------------------------------------------------------------------------
 
-MAX_READ_TOP = 5
-READ_TOP_SECONDS = 9
-LOCALE = re.compile(r"([a-z]{2,3}|auto)(?:[-_]([a-z]{4}))?(?:[-_](?:([a-z]{2})|\d{3}))?(?:\.utf-?8)?")
 HIT_CHARS = 400  # of a plain result, which its snippet is cut to fit
-
-Arguments = dict[str, Any]
-Progress = Callable[[str], Awaitable[None]]
+LISTING_SHARE = 0.4  # of a reply with passages, which say more than snippets
+CHARS_PER_URL = 400  # the least that shows a header and some text
+EXTRA_LABELS = {"answers": "Answer", "infoboxes": "Infobox", "corrections": "Did you mean", "suggestions": "Related"}
 
 
 @dataclass(frozen=True)
 class Reply:
     text: str
-    data: Json = None
     readers: tuple[str, ...] = ()  # for the log
+    is_json: bool = False
 
 
-def language_code(value: Json) -> str:
-    """SearXNG takes a language and a country, and no script or numbered region."""
-    match = LOCALE.fullmatch(text_of(value).lower())
-    if not match:
-        raise ValueError("a language code, like en or pt-BR")
-    country = match[3] or {"hans": "cn", "hant": "tw"}.get(match[2], "")
-    return f"{match[1]}-{country.upper()}".rstrip("-")
+def page_frame() -> str:
+    """Where a reply has several sources, each page's text stands between tags that no page can know beforehand."""
+    tag = f"page-{secrets.token_hex(3)}"
+    return f"<{tag}>\n{{}}\n</{tag}>"
 
 
-def paragraph_numbers(value: Json) -> tuple[int, int | None]:
-    if match := re.fullmatch(r"(\d{1,9})(?:\s*([-–—:]|\.\.|to)\s*(\d{0,9}))?", text_of(value)):
-        first, last = int(match[1]), int(match[3]) if match[3] else None if match[2] else int(match[1])
-        if 1 <= first <= (first if last is None else last):
-            return first, last
-    raise ValueError("paragraph numbers from 1, like 3, 2-5 or 10-")
+def with_notes(text: str, notes: Iterable[str]) -> str:
+    return join_filled("\n\n", text, "\n".join(f"[{note}]" for note in notes))
 
 
-def url_list(value: Json) -> tuple[str, ...]:
-    found = several(partial(text_of, most=MAX_REPLY_CHARS), r"\n|,?\s+(?=https?://)")(value)
-    if not 0 < len(found) <= MAX_URLS:
-        raise ValueError(f"a list of 1 to {MAX_URLS} URLs")
-    return cast(tuple[str, ...], found)
+class MarkdownFormat:
+    """Writes a search's reply. A reply is as long as its parts together, with at most two characters between each."""
+
+    def __init__(self) -> None:
+        self.frame = page_frame()
+
+    def size(self, text: str) -> int:
+        """What a text adds to the reply."""
+        return len(text)
+
+    def hit(self, position: int, hit: Hit) -> str:
+        details = dict(hit.details)
+        content, error, code = (details.pop(name, "") for name in ("content", "error", "code"))
+        score = "" if hit.score is None else f"score {hit.score:g}"
+        facts = join_filled("; ", details.pop("published", ""), clip(", ".join(hit.engines), 40), score)
+        title = f"{position}. {literal(hit.title) or '(no title)'}"
+        snippet = literal(clip(hit.snippet, max(80, HIT_CHARS - len(title + hit.url + facts))))
+        lines = [
+            title,
+            hit.url,
+            re.sub(r"^\[", r"\\[", snippet),  # or it could pass for a note
+            code and fenced(code),
+            facts and f"({escape_inline(facts)})",
+            "; ".join(f"{name}: {text if is_url(text) else escape_inline(text)}" for name, text in details.items()),
+            error and f"[Not read: {error}]",
+        ]
+        return join_filled("\n\n", join_filled("\n", *lines), content)
+
+    def reply(self, extras: Mapping[str, list[str]], hits: list[str], notes: list[str]) -> str:
+        lines = (f"{EXTRA_LABELS[kind]}: {escape_inline(' | '.join(texts))}" for kind, texts in extras.items())
+        return with_notes(join_filled("\n\n", "\n".join(lines), *hits), notes)
 
 
-@dataclass(frozen=True)
-class Parameter:
-    type: str
-    about: str
-    parse: Parser = text_of
-    choices: tuple[str, ...] = ()
+class JsonFormat(MarkdownFormat):
+    def __init__(self) -> None:
+        self.frame = "{}"  # a string is frame enough
 
-    def schema(self) -> Json:
-        items = {"type": "string"} if self.type == "array" else None
-        schema = {"type": self.type, "description": self.about, "enum": list(self.choices), "items": items}
-        return {key: value for key, value in schema.items() if value}
+    def size(self, text: str) -> int:
+        return len(to_json(text)) - 2
 
+    def hit(self, position: int, hit: Hit) -> str:
+        record = {
+            "title": hit.title,
+            "url": hit.url,
+            "snippet": hit.snippet,
+            "engines": hit.engines,
+            "score": hit.score,
+        }
+        return to_json(record | dict(hit.details))
 
-def one_of(*names: str, **spellings: str) -> Parameter:
-    return Parameter("string", "", choice(*names, **spellings), names)
-
-
-SEARCH_PARAMETERS = {
-    "query": Parameter("string", "Search words; site:example.org and -site: work"),
-    "max_results": Parameter("integer", "Default 8, at most 50", whole(1, 50)),
-    "page": Parameter("integer", "Result page, from 1", whole(1, 1000)),
-    "categories": Parameter("string", "Comma-separated: general, news, images, videos, science, it", several(text_of)),
-    "engines": Parameter("string", "Comma-separated engine names", several(text_of)),
-    "language": Parameter("string", "Like en or pt-BR", language_code),
-    "time_range": one_of("day", "week", "month", "year"),
-    "safesearch": one_of("off", "moderate", "strict", false="off", **{"0": "off", "1": "moderate", "2": "strict"}),
-    "read_top": Parameter(
-        "integer", "Also read this many top hits (0-5); 3 answers most questions", whole(0, MAX_READ_TOP)
-    ),
-    "format": one_of("markdown", "json", text="markdown", md="markdown"),
-    "max_chars": Parameter("integer", "Size limit of the reply, 500 or more", reply_size),
-}
-VIEW_PARAMETERS = {
-    "query": Parameter("string", "Return only the passages that answer this"),
-    "section": Parameter("string", "Return only this heading's section, or this function or class"),
-    "paragraph_range": Parameter("string", "Like 3, 2-5 or 10-", paragraph_numbers),
-    "read_headings": Parameter("boolean", "Return only the outline", boolean),
-    "max_chars": SEARCH_PARAMETERS["max_chars"],
-    "links": Parameter("boolean", "false drops link targets, which saves tokens", boolean),
-}
-READ_PARAMETERS = {
-    "url": Parameter("string", "", partial(text_of, most=MAX_URL_CHARS)),
-    **VIEW_PARAMETERS,
-    "offset": Parameter("integer", "Read on from an offset that a reply gave", whole(0, 10**10)),
-    "full_page": Parameter("boolean", "Keep navigation, sidebars and comments", boolean),
-}
-BATCH_PARAMETERS = {"urls": Parameter("array", f"At most {MAX_URLS}", url_list), **VIEW_PARAMETERS}
-# Other servers' names, once camelCase is made snake_case.
-ALIASES = {
-    "num_results": "max_results", "limit": "max_results", "pageno": "page", "include_content": "read_top",
-    "max_length": "max_chars", "start_index": "offset", "start_char": "offset", "url": "urls",
-}  # fmt: skip
+    def reply(self, extras: Mapping[str, list[str]], hits: list[str], notes: list[str]) -> str:
+        rest = to_json({**extras, "notes": notes}).removeprefix("{")
+        return f'{{"results":[{",".join(hits)}],{rest}'
 
 
-def hit_markdown(position: int, record: Json) -> str:
-    score = "" if record["score"] is None else f"score {record['score']:g}"
-    facts = joining("; ", record.get("published", ""), clip(", ".join(record["engines"]), 40), score)
-    title, url = f"{position}. {literal(record['title']) or '(no title)'}", record["url"]
-    snippet = clip(record["snippet"], max(80, HIT_CHARS - len(title + url + facts)))
-    details = [f"{name}: {record[name]}" for name in DETAILS if name in record]
-    lines = [title, url, literal(snippet), facts and f"({escape_inline(facts)})"]
-    lines.append("; ".join(each if re.fullmatch(r"\w+: http\S+", each) else escape_inline(each) for each in details))
-    if "error" in record:
-        lines.append(f"[Not read: {record['error']}]")
-    return joining("\n", *lines) + (f"\n\n{record['content']}" if "content" in record else "")
+def is_url(text: str) -> bool:
+    return bool(re.fullmatch(r"http\S+", text))
 
 
-def search_reply(data: Json, args: Arguments) -> Reply:
-    if args.get("format") == "json":
-        return Reply(json.dumps(data, ensure_ascii=False, separators=(",", ":")), data)
-    labels = {"answers": "Answer", "infoboxes": "Infobox", "corrections": "Did you mean", "suggestions": "Related"}
-    extras = "\n".join(
-        f"{label}: {escape_inline(' | '.join(data[name]))}" for name, label in labels.items() if name in data
-    )
-    hits = [hit_markdown(position, record) for position, record in enumerate(data["results"], 1)]
-    return Reply(joining("\n\n", extras, *hits, "\n".join(f"[{note}]" for note in data["notes"])), data)
+def to_json(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def paging_note(count: int, wanted: int, total: int, page: int) -> str:
+def paging_note(shown: int, wanted: int, results: Results, page: int) -> str:
+    total = len(results.hits)
     if not total:
         return "No results on this page." if page > 1 else "No results. Try other words."
-    if count < min(wanted, total):
-        return f"Cut to {count} of {total} results; raise max_chars for more."
-    if count < min(total, 50):
-        return f"{count} of {total} results. More: max_results={min(total, 50)}, then page={page + 1}."
-    return f"{count} of {total} results. More: {'a narrower query for the rest, or ' * (count < total)}page={page + 1}."
+    if shown < min(wanted, total):
+        return f"Cut to {shown} of {total} results; raise max_chars for more."
+    steps = []
+    if shown < total:
+        steps.append(f"max_results={min(total, 50)}" if shown < 50 else "a narrower query")
+    if results.has_pages:
+        steps.append(f"page={page + 1}")
+    return f"{shown} of {total} results." + (f" More: {', then '.join(steps)}." if steps else "")
 
 
-def fit_results(results: Results, records: list[Json], args: Arguments, budget: int) -> Reply:
-    """The fullest list that fits: hits go first, then the extras, then the notes."""
-    notes = [*args["notes"], *results.notes, *[f"Engines that failed: {results.failed}."] * bool(results.failed)]
-    brief = [clip(note, 100) for note in notes]
-    answer = {name: [clip(texts[0], 150)] for name, texts in islice(results.extras.items(), not records)}
-    tries = [(count, 500, results.extras, notes) for count in range(len(records), 0, -1) or [0]]
-    for count, snippet_chars, extras, remarks in [*tries, (1, 80, answer, brief), (0, 0, {}, brief), (0, 0, {}, [])]:
-        kept = [record | {"snippet": clip(record["snippet"], snippet_chars)} for record in records[:count]]
-        paging = paging_note(count, len(records), len(results.hits), args.get("page", 1))
-        if len((reply := search_reply({"results": kept, **extras, "notes": [paging, *remarks]}, args)).text) <= budget:
-            break
-    return reply
+def with_outcome(hit: Hit, outcome: Page | Failure | None, frame: str, passages: str = "") -> Hit:
+    if isinstance(outcome, Page):
+        about = join_filled(
+            "; ", f"Read by {outcome.reader}, {len(outcome.document.text):,} characters", outcome.warning
+        )
+        content = f"[{about}]\n{frame.format(passages)}" if passages else f"[{about}; no passage to show]"
+        return replace(hit, details={**hit.details, "content": content})
+    if outcome:
+        return replace(hit, details={**hit.details, "error": clip(one_line(str(outcome)), 150)})
+    return hit
 
 
-def hit_content(page: Page, query: str, budget: int) -> str:
-    document, label = page.document.unlinked, f"[Read by {page.reader}, {len(page.document.text):,} characters"
-    if (budget := budget - len(label) - 45) < 100:
-        return "[Read; raise max_chars to see it.]"
-    if found := passages_view(document, query, 0, len(document.text), budget):
-        return f"{label}]\n{clip(found, budget)}"
-    start = document.excerpt(0, document.cut(0, len(document.text), min(budget, 600)))
-    return f"{label}; no passage matches, so here is its start]\n{start}"
+def top_passages(
+    pages: Mapping[int, Page], request: SearchRequest, budget: int, form: MarkdownFormat
+) -> dict[int, str]:
+    """The passages of all the pages compete. If none matches, each page shows how it starts."""
+    scopes = {at: Part(page.document.unlinked, 0, len(page.document.text)) for at, page in pages.items()}
+    queries = [SITE_OPERATOR.sub("", query) for query in (request.query, *request.more_queries)]
+    ranked = best_passages(list(scopes.values()), queries) or [scope.cut(600) for scope in scopes.values()]
+    chosen = choose_passages(ranked, " ".join(queries), budget, form.size)
+    return {
+        at: show_passages(part for part in chosen if part.document is scope.document) for at, scope in scopes.items()
+    }
 
 
-def show_results(results: Results, outcomes: dict[int, Page | Failure], args: Arguments) -> Reply:
-    """The hits, and under those that were read their passages, which share what the list leaves."""
-    pages = {index: outcome for index, outcome in outcomes.items() if isinstance(outcome, Page)}
-    records = list(map(hit_record, results.hits[: max([args.get("max_results", 8), *(index + 1 for index in pages)])]))
-    for index in (outcomes.keys() - pages.keys()) & set(range(len(records))):
-        records[index]["error"] = clip(str(outcomes[index]), 150)
-    limit, words = args["max_chars"], SITE_OPERATOR.sub("", args["query"])
-    if limit < 2000 * len(pages):  # passages say more than snippets
-        records = [record | {"snippet": clip(record["snippet"], 60)} for record in records]
-    listing = fit_results(results, records, args, max(MIN_REPLY_CHARS - 100, limit * 2 // 5) if pages else limit)
-    read = [(record, pages[index]) for index, record in enumerate(listing.data["results"]) if index in pages]
-    budget = limit - len(listing.text)
-    while read and budget > 0:  # JSON's escapes can't be known beforehand
-        contents = share_fairly([partial(hit_content, page, words) for _, page in read], budget - 2 * len(read))
-        for (record, _), content in zip(read, contents, strict=True):
-            record["content"] = content
-        if (excess := len((reply := search_reply(listing.data, args)).text) - limit) <= 0:
-            return replace(reply, readers=tuple(page.reader for _, page in read))
-        budget -= max(excess, budget // 20)
-    return fit_results(results, records, args, limit) if pages else listing
+def show_results(
+    results: Results, outcomes: Mapping[int, Page | Failure], request: SearchRequest, notes: list[str]
+) -> str:
+    """The notes and extras, then as many hits as fit, then passages in what is left."""
+    form = JsonFormat() if request.format == "json" else MarkdownFormat()
+    budget = request.max_chars
+    pages = successes(outcomes)
+    needed = max(pages, default=0) + 1  # the hits down to the last that was read
+    wanted = max(request.max_results, needed)
+
+    notes = [*notes, *results.notes, *([f"Engines that failed: {results.failures()}."] if results.failed else [])]
+    notes = fitting([clip(note, budget // 5) for note in notes], budget // 4, lambda note: form.size(note) + 4)
+    extras: dict[str, list[str]] = defaultdict(list)
+    clipped = [replace(extra, text=clip(extra.text, budget // 8)) for extra in results.extras]
+    for extra in fitting(clipped, budget // 4, lambda extra: form.size(escape_inline(extra.text)) + 20):
+        extras[extra.kind].append(extra.text)
+    longest_paging = max((paging_note(shown, wanted, results, request.page) for shown in (10, 49, 50, wanted)), key=len)
+    budget -= len(form.reply(extras, [], [longest_paging, *notes]))
+
+    share = int(budget * LISTING_SHARE) if pages else budget
+    hits = [replace(hit, snippet=clip(hit.snippet, share // needed // 4)) for hit in results.hits[:wanted]]
+    texts = [form.hit(at + 1, with_outcome(hit, outcomes.get(at), form.frame, " ")) for at, hit in enumerate(hits)]
+    share = min(budget, max(share, sum(len(text) + 2 for text in texts[:needed])))
+    texts = fitting(texts, share, lambda text: len(text) + 2)
+
+    pages = {at: page for at, page in pages.items() if at < len(texts)}
+    budget -= sum(len(text) + 2 for text in texts)
+    for at, passages in top_passages(pages, request, budget, form).items():
+        texts[at] = form.hit(at + 1, with_outcome(hits[at], pages[at], form.frame, passages))
+    return form.reply(extras, texts, [paging_note(len(texts), wanted, results, request.page), *notes])
 
 
-def show_outcome(url: str, outcome: Page | Failure, args: Arguments, budget: int) -> str:
+def could_not_read(url: str, failure: Failure, budget: int) -> str:
+    address = clip(one_line(without_login(url)), budget // 2)
+    return clip(f"Could not read {address}: {one_line(str(failure)).rstrip('.')}.", budget)
+
+
+def show_outcome(request: ReadRequest, outcome: Page | Failure, frame: str, budget: int) -> str:
+    if isinstance(outcome, Failure):
+        return could_not_read(request.url, outcome, budget)
     try:
-        if isinstance(outcome, Page):
-            return show_page(outcome, view_of(url, args), budget)
+        return show_page(outcome, request, budget, frame)
     except Failure as failure:
-        outcome = failure
-    reason = f": {str(outcome).rstrip('.')}."
-    return clip(f"Could not read {clip(one_line(shown(url)), budget // 2)}{reason}", budget)
+        return could_not_read(request.url, failure, budget)
 
 
-def arguments_for(kind: type[Query | View], args: Arguments) -> Arguments:
-    return {each.name: args[each.name] for each in fields(kind) if each.name in args}
-
-
-def view_of(url: str, args: Arguments) -> View:
-    fragment = unquote(url.partition("#")[2].partition(":~:")[0]).strip(">\"'`")
-    return View(fragment=fragment, **arguments_for(View, args))
-
-
-def with_notes(text: str, notes: list[str]) -> str:
-    return text + "".join(f"\n\n[{note}]" for note in notes)
-
-
-def show_batch(outcomes: dict[str, Page | Failure], args: Arguments) -> str:
-    separator, notes = "\n\n---\n\n", list(args["notes"])
-    count = max(1, args["max_chars"] // 400)
-    if count < len(outcomes):
-        notes.append(f"Cut to {count} of {len(outcomes)} URLs; raise max_chars for the rest.")
-    shows = [partial(show_outcome, url, outcome, args) for url, outcome in islice(outcomes.items(), count)]
-    budget = args["max_chars"] - len(with_notes(separator * (len(shows) - 1), notes))
+def show_batch(outcomes: Mapping[ReadRequest, Page | Failure], budget: int, notes: list[str]) -> str:
+    separator = "\n\n---\n\n"
+    frame = page_frame()
+    shows = [partial(show_outcome, request, outcome, frame) for request, outcome in outcomes.items()]
+    shows = shows[: budget // CHARS_PER_URL]
+    if len(shows) < len(outcomes):
+        notes = [*notes, f"Cut to {len(shows)} of {len(outcomes)} URLs; raise max_chars for the rest."]
+    budget -= len(with_notes(separator * len(shows), notes))
     return with_notes(separator.join(share_fairly(shows, budget)), notes)
 
 
+# ---------------------------------------------------------------------------------------------------------------------
+# Tools
+#
+# For later sections: App, Tool, TOOLS, and the public Tools, search, read_url and read_urls.
+# ---------------------------------------------------------------------------------------------------------------------
+
+READ_TOP_SECONDS = 9
+# Other servers' names, once camelCase is made snake_case.
+ALIASES = {
+    "limit": "max_results",
+    "max_length": "max_chars",
+    "num_results": "max_results",
+    "pageno": "page",
+    "start_char": "offset",
+    "start_index": "offset",
+    "url": "urls",
+}
+JSON_TYPES = {str: "string", int: "integer", bool: "boolean", Sequence[str]: "array"}
+
+
 class App:
-    """The tools, and the state that they share."""
+    """The tools, and the state that they share. Each takes its request, notes for its reply, and a way to report."""
 
     def __init__(self, config: Config) -> None:
-        self.config, self.web, self.workers = config, Web(config), Workers()
-        cache = Cache(config)
-        self.searxng = Searxng(config, self.web, cache)
-        self.reader = Reader(config, self.web, cache, self.workers)
+        self.config = config
+        self.web = Web(config)
+        self.workers = Workers(config)
+        shared = Cache(config)
+        self.searxng = Searxng(config, self.web, shared)
+        self.reader = Reader(config, self.web, shared, self.workers)
 
     async def aclose(self) -> None:
-        self.workers.close()
+        self.workers.retire()
         await self.web.aclose()
 
-    async def read(self, url: str, *, full_page: bool = False) -> Page:
-        return await self.reader.read(page_url(url), full_page=full_page)
-
-    async def search(self, args: Arguments, progress: Progress) -> Reply:
-        results = await self.searxng.search(Query(**arguments_for(Query, args)))
-        if not (count := min(args.get("read_top", 0), args.get("max_results", 8))):
-            return show_results(results, {}, args)
-        outcomes = await self.read_top(results.hits, count, progress)
-        return await self.workers.run("views", show_results, results, outcomes, args)
-
-    async def read_top(self, hits: list[Hit], count: int, progress: Progress) -> dict[int, Page | Failure]:
-        """Read until `count` hits have come. The next hit takes the place of one that fails or is slow."""
-        waiting = [index for index, hit in enumerate(hits) if hit.url][: count + MAX_READ_TOP]
-        outcomes: dict[int, Page | Failure] = {}
-        started: dict[int, float] = {}
-        patience = self.config.head_start_seconds * 4 / 3  # lets the second tier have a try
-        with jobs() as running, anyio.move_on_after(min(READ_TOP_SECONDS, self.config.head_start_seconds * 3)):
-            while (missing := count - sum(isinstance(each, Page) for each in outcomes.values())) > 0:
-                prompt = [index for index in running if anyio.current_time() < started[index] + patience]
-                while waiting and len(prompt) < missing:
-                    prompt.append(index := waiting.pop(0))
-                    running[index], started[index] = Job(partial(self.read, hits[index].url)), anyio.current_time()
-                if not running:
-                    break
-                if ended := await finished(running, patience / 8):
-                    outcomes |= ended
-                    await progress(f"Tried {len(outcomes)} of the top hits")
-        pages = sorted(index for index, outcome in outcomes.items() if isinstance(outcome, Page))
-        last = pages[count - 1] if len(pages) >= count else len(hits)
-        return {index: outcomes.get(index) or Failure("the site is too slow") for index in started if index <= last}
-
-    async def read_url(self, args: Arguments, _progress: Progress) -> Reply:
+    async def call(self, tool: Tool, given: Mapping[str, Json], progress: Progress = no_progress) -> Reply:
+        """Run a tool on raw arguments. Every interface comes through here."""
+        request, notes = tool.parse(given, self.config.max_chars)
         try:
-            page = await self.read(args["url"], full_page=args.get("full_page", False))
-        except Failure as failure:
-            raise Failure(show_outcome(args["url"], failure, args, args["max_chars"])) from None
-        budget = args["max_chars"] - len(with_notes("", args["notes"]))
-        text = await self.workers.run("views", show_page, page, view_of(args["url"], args), budget)
-        return Reply(with_notes(text, args["notes"]), readers=(page.reader,))
+            with deadline(MAX_CALL_SECONDS):
+                reply = await tool.run(self, request, notes, progress)
+        except Exception as error:
+            failure = as_failure(error)
+            raise type(failure)(replace_surrogates(clip(str(failure), request.max_chars))) from None
+        return replace(reply, text=replace_surrogates(reply.text))
 
-    async def read_urls(self, args: Arguments, progress: Progress) -> Reply:
-        outcomes: dict[str, Page | Failure] = dict.fromkeys(args["urls"], Failure())
-        with jobs() as running:
-            running |= {url: Job(partial(self.read, url)) for url in outcomes}
-            while running:
-                outcomes |= await finished(running)
-                await progress(f"Read {len(outcomes) - len(running)} of {len(outcomes)} URLs")
-        text = await self.workers.run("views", show_batch, outcomes, args)
-        if not (readers := tuple(each.reader for each in outcomes.values() if isinstance(each, Page))):
+    async def search(self, request: SearchRequest, notes: list[str], progress: Progress) -> Reply:
+        results = await self.searxng.search(request)
+        self.reader.note_found(results.hits)
+        if not request.read_top:
+            return Reply(show_results(results, {}, request, notes), is_json=request.format == "json")
+        outcomes = await self.read_top(results.hits, min(request.read_top, request.max_results), progress)
+        text = await self.workers.in_thread(show_results, results, outcomes, request, notes)
+        return Reply(text, readers_of(outcomes), is_json=request.format == "json")
+
+    async def read_top(self, hits: list[Hit], wanted: int, progress: Progress) -> dict[int, Page | Failure]:
+        """The next hit takes the place of one that fails or is slow."""
+        head_start = self.config.head_start_seconds
+        return await first_to_succeed(
+            [at for at, hit in enumerate(hits) if hit.url][: wanted + MAX_READ_TOP],
+            lambda at: self.reader.read(ReadRequest(hits[at].url.partition("#")[0])),
+            wanted=wanted,
+            patience=lambda _: head_start * 4 / 3,  # lets the second tier have a try
+            limit_seconds=min(READ_TOP_SECONDS, head_start * 3),
+            progress=progress,
+        )
+
+    async def read_url(self, request: ReadRequest, notes: list[str], _progress: Progress) -> Reply:
+        page = await outcome_of(self.reader.read(request))
+        if isinstance(page, Failure):
+            raise Failure(could_not_read(request.url, page, request.max_chars))
+        budget = request.max_chars - len(with_notes(" ", notes)) + 1
+        text = await self.workers.in_thread(show_page, page, request, budget)
+        return Reply(with_notes(text, notes), (page.reader,))
+
+    async def read_urls(self, request: BatchRequest, notes: list[str], progress: Progress) -> Reply:
+        outcomes = await all_outcomes(request.each(), self.reader.read, progress)
+        text = await self.workers.in_thread(show_batch, outcomes, request.max_chars, notes)
+        if not successes(outcomes):
             raise Failure(text)
-        return Reply(text, readers=readers)
+        return Reply(text, readers_of(outcomes))
+
+
+def readers_of(outcomes: Mapping[K, Page | Failure]) -> tuple[str, ...]:
+    return tuple(page.reader for page in successes(outcomes).values())
+
+
+def is_unset(name: str, value: Json) -> bool:
+    """Models say so in many ways, but "None" is also a thing to look for."""
+    blanks = ("",) if name in ("query", "find", "section") else ("", "null", "none")
+    return value is None or value == [] or (isinstance(value, str) and value.strip().lower() in blanks)
 
 
 @dataclass(frozen=True)
 class Tool:
-    """The first parameter is the one that is required."""
+    """A kind of request with what runs it. The first parameter is the one that is required."""
 
-    run: Callable[[App, Arguments, Progress], Awaitable[Reply]]
-    parameters: dict[str, Parameter]
-    about: str
-    defaults: Arguments = field(default_factory=dict)
+    kind: Any
+    run: Callable[[App, Any, list[str], Progress], Awaitable[Reply]]
+    summary: str = ""  # in place of the request's docstring
+    defaults: Mapping[str, Json] = field(default_factory=dict)
+
+    @property
+    def about(self) -> str:
+        return self.summary or one_line(self.kind.__doc__)
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        hints = get_type_hints(self.kind)
+        parameters = inspect.signature(self.kind).parameters.values()
+        return inspect.Signature(
+            [each.replace(annotation=hints[each.name]) for each in parameters], return_annotation=str
+        )
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        hints = get_type_hints(self.kind, include_extras=True)
+        return {name: get_args(hints[name])[1] for name in self.signature.parameters}
 
     def schema(self, max_chars: int) -> Json:
-        properties = {name: parameter.schema() for name, parameter in self.parameters.items()}
+        properties: dict[str, Json] = {}
+        for name, parameter in self.parameters.items():
+            kind = JSON_TYPES[self.signature.parameters[name].annotation]
+            about = f"Default {self.defaults[name]}" if name in self.defaults else parameter.about
+            items = {"type": "string"} if kind == "array" else None
+            schema = {"type": kind, "description": about, "enum": list(parameter.choices), "items": items}
+            properties[name] = {key: value for key, value in schema.items() if value}
         properties["max_chars"]["description"] += f"; default {max_chars}"
-        for name, value in self.defaults.items():
-            properties[name]["description"] = f"Default {plain(list(value) if isinstance(value, tuple) else value)}"
         return {"type": "object", "properties": properties, "required": list(properties)[:1]}
 
+    def parse(self, given: Mapping[str, Json], max_chars: int) -> tuple[Any, list[str]]:
+        """The request, and a note on any arguments that are unknown."""
+        values = {"max_chars": max_chars, **self.defaults}
+        unknown = []
+        for key in sorted(given, key=self.parameters.__contains__):  # our own names come last, and win
+            name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower()
+            if name not in self.parameters:
+                name = ALIASES.get(name, name)
+            if is_unset(name, given[key]):
+                continue
+            if name in self.parameters:
+                values[name] = parse_value(short_text(key), self.parameters[name].parse, given[key])
+            elif name == "include_content" and "read_top" in self.parameters:
+                values["read_top"] = MAX_READ_TOP if parse_value(key, boolean, given[key]) else 0
+            else:
+                unknown.append(plain(key))
+        notes = [f"Ignored unknown arguments: {clip(', '.join(unknown), 60)}."] if unknown else []
+        required = next(iter(self.parameters))
+        if not values.get(required):
+            raise BadArgument(" ".join([f"{required} is required.", *notes]))
+        return self.kind(**values), notes
 
-SEARCH = Tool(
-    App.search,
-    SEARCH_PARAMETERS,
-    "Search the web. Returns ranked titles, URLs and snippets. To answer a question in one call, set read_top: the "
-    "passages of the top pages that match the query come too.",
-)
-READ = Tool(
-    App.read_url,
-    READ_PARAMETERS,
-    "Read a web page, PDF, GitHub issue or text file as Markdown, main content only. When you seek something "
-    "specific, pass query or section: far shorter than paging. A cut reply gives the offset to continue from; repeat "
-    "the call with it.",
-)
+
+SEARCH = Tool(SearchRequest, App.search)
+READ = Tool(ReadRequest, App.read_url)
 TOOLS = {
     "search": SEARCH,
     "read_url": READ,
-    "read_urls": Tool(
-        App.read_urls,
-        BATCH_PARAMETERS,
-        "Read several URLs at once, sharing max_chars; best with query. Use read_url to continue one from an offset.",
-    ),
+    "read_urls": Tool(BatchRequest, App.read_urls),
     "web_search": SEARCH,
     "search_news": replace(
         SEARCH,
-        about="Search the news of the last week. Returns ranked titles, URLs, dates and snippets.",
-        defaults={"categories": ("news",), "time_range": "week", "max_results": 10},
+        summary="Search the news of the last week. Returns ranked titles, URLs, dates and snippets.",
+        defaults={"categories": "news", "time_range": "week", "max_results": 10},
     ),
     "search_and_read": replace(
         SEARCH,
-        about="Search the web and read the top hits. Returns ranked results with the passages that match the query.",
+        summary="Search the web and read the top hits. Returns ranked results with the passages that match the query.",
         defaults={"read_top": 3},
     ),
     "get_content": READ,
@@ -3711,42 +5376,84 @@ TOOLS = {
 }
 
 
-def parse_arguments(tool: Tool, given: Mapping[str, Json], max_chars: int) -> Arguments:
-    args, unknown = {"max_chars": max_chars, **tool.defaults}, []
-    for key, value in sorted(given.items(), key=lambda item: item[0] in tool.parameters):  # our own names win
-        name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower()
-        name = name if name in tool.parameters else ALIASES.get(name, name)
-        unset = ("",) if name in ("query", "section") else ("", "null", "none")
-        if value is None or (isinstance(value, str) and value.strip().lower() in unset):
-            continue
-        if name not in tool.parameters:
-            unknown.append(clip(plain(key), 30))
-            continue
+# --- For Python ---
+
+
+def describe(function: Any, name: str, *first: inspect.Parameter) -> None:
+    """Give a function the name, signature and docstring of a tool, which is where agent frameworks look."""
+    tool = TOOLS[name]
+    parameters = tool.signature.parameters.values()
+    lines = [f"    {key}: {each.about or ', '.join(each.choices)}" for key, each in tool.parameters.items()]
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = "\n".join([tool.about, "", "Args:", *lines])
+    function.__signature__ = tool.signature.replace(parameters=[*first, *parameters])
+    function.__annotations__ = {each.name: each.annotation for each in parameters} | {"return": str}
+
+
+def as_method(name: str, _request: Callable[P, object]) -> Callable[Concatenate[Tools, P], Coroutine[Any, Any, str]]:
+    """The request's class is passed so that type checkers see its parameters."""
+    signature = TOOLS[name].signature
+
+    async def method(self: Tools, /, *args: P.args, **kwargs: P.kwargs) -> str:
+        arguments = signature.bind(*args, **kwargs).arguments
+        given = {key: value for key, value in arguments.items() if value != signature.parameters[key].default}
+        return (await self._app.call(TOOLS[name], given)).text
+
+    describe(method, name, inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY))
+    return method
+
+
+class Tools:
+    """The three tools as async methods, with the settings of the environment: `async with Tools() as tools`."""
+
+    def __init__(self, config: Config | None = None) -> None:
+        self._app = App(config or read_settings(Config, os.environ))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._app.aclose()
+
+    search = as_method("search", SearchRequest)
+    read_url = as_method("read_url", ReadRequest)
+    read_urls = as_method("read_urls", BatchRequest)
+
+
+BACKGROUND_LOCK = threading.Lock()
+
+
+@cache
+def background_tools(config: Config, _process_id: int) -> tuple[Tools, asyncio.AbstractEventLoop]:
+    """Tools that last, with a thread to run in: one for each set of settings, and a new one after a fork."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="searxng-mcp", daemon=True).start()
+    return Tools(config), loop
+
+
+def as_function(method: Callable[Concatenate[Tools, P], Coroutine[Any, Any, str]]) -> Callable[P, str]:
+    def function(*args: P.args, **kwargs: P.kwargs) -> str:
+        with BACKGROUND_LOCK:
+            tools, loop = background_tools(read_settings(Config, os.environ), os.getpid())
+        future = asyncio.run_coroutine_threadsafe(method(tools, *args, **kwargs), loop)
         try:
-            is_switch = "content" in key.lower()  # include_content reads as many hits as are allowed
-            args[name] = MAX_READ_TOP * boolean(value) if is_switch else tool.parameters[name].parse(value)
-        except ValueError as error:
-            raise BadArgument(f"{clip(plain(key), 30)} takes {error}.") from None
-    notes = [f"Ignored unknown arguments: {clip(', '.join(unknown), 60)}."] if unknown else []
-    if (required := next(iter(tool.parameters))) not in args:
-        raise BadArgument(" ".join([f"{required} is required.", *notes]))
-    return args | {"notes": notes}
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    describe(function, method.__name__)
+    return function
 
 
-async def call(app: App, tool: Tool, given: Mapping[str, Json], progress: Progress) -> Reply:
-    """Run a tool on raw arguments. Every transport and the command line come through here."""
-    args = parse_arguments(tool, given, app.config.max_chars)
-    try:
-        with deadline(MAX_CALL_SECONDS):
-            reply = await tool.run(app, args, progress)
-    except Failure as failure:
-        raise type(failure)(sound(clip(str(failure), args["max_chars"]))) from None
-    text = sound(reply.text)
-    return replace(reply, text=text, data=json.loads(text) if args.get("format") == "json" else None)
+search = as_function(Tools.search)
+read_url = as_function(Tools.read_url)
+read_urls = as_function(Tools.read_urls)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Transports
+#
+# For later sections: create_server, serve_stdio, serve_http.
 # ---------------------------------------------------------------------------------------------------------------------
 
 HEARTBEAT_SECONDS = 2
@@ -3754,31 +5461,39 @@ HEARTBEAT_SECONDS = 2
 
 async def answer(app: App, name: str, given: Mapping[str, Json], context: Any) -> Reply | Failure:
     """Run a call for an MCP client: report progress, stop if the client hangs up, and log one line."""
-    steps, began = accumulate(repeat(1)), time.monotonic()
+    steps = count(1)
 
     async def progress(message: str) -> None:
         await context.session.report_progress(next(steps), None, message)
 
-    async def hang_up() -> Failure:  # without a session, that is the only way to cancel
+    async def heartbeat() -> None:
+        while True:
+            await anyio.sleep(HEARTBEAT_SECONDS)
+            await progress("Still working")
+
+    async def stop_on_hang_up() -> None:  # without a session, that is the only way to cancel
         while (await context.request.receive())["type"] != "http.disconnect":
             pass
-        return Failure("cancelled")
+        group.cancel_scope.cancel()
 
-    outcome: Reply | Failure = Failure("cancelled")
+    began = time.monotonic()
+    outcome = None
     try:
-        with jobs() as running:
-            running["call"] = Job(partial(call, app, TOOLS[name], given, progress))
-            if context.request and context.request.scope["stateless"]:
-                running["hang up"] = Job(hang_up)
-            while not (ended := await finished(running, HEARTBEAT_SECONDS)):
-                await progress("Still working")
-        outcome = cast("Reply | Failure", ended.get("call", outcome))
-        return outcome
+        async with anyio.create_task_group() as group:
+            is_stateless = context.request and context.request.scope["stateless"]
+            group.start_soon(stop_on_hang_up if is_stateless else heartbeat)
+            outcome = await outcome_of(app.call(TOOLS[name], given, progress))
+            group.cancel_scope.cancel()
     finally:
-        readers = ",".join(sorted(set(outcome.readers))) if isinstance(outcome, Reply) else ""
-        result = "ok" if isinstance(outcome, Reply) else "cancelled" if str(outcome) == "cancelled" else "error"
-        elapsed_ms = 1000 * (time.monotonic() - began)
-        log.info("tool=%s reader=%s ms=%.0f outcome=%s", name, readers or "-", elapsed_ms, result)
+        log_call(name, outcome, time.monotonic() - began)
+    return outcome or Failure("cancelled")
+
+
+def log_call(name: str, outcome: Reply | Failure | None, elapsed_seconds: float) -> None:
+    readers, result = "", "error" if outcome else "cancelled"
+    if isinstance(outcome, Reply):
+        readers, result = ",".join(sorted(set(outcome.readers))), "ok"
+    log.info("tool=%s reader=%s ms=%.0f outcome=%s", name, readers or "-", 1000 * elapsed_seconds, result)
 
 
 def create_server(config: Config) -> Server[App]:
@@ -3805,14 +5520,14 @@ def create_server(config: Config) -> Server[App]:
         outcome = await answer(context.lifespan_context, params.name, params.arguments or {}, context)
         if isinstance(outcome, Failure):
             return types.CallToolResult(content=[types.TextContent(text=str(outcome))], is_error=True)
-        return types.CallToolResult(content=[types.TextContent(text=outcome.text)], structured_content=outcome.data)
+        data = json.loads(outcome.text) if outcome.is_json else None
+        return types.CallToolResult(content=[types.TextContent(text=outcome.text)], structured_content=data)
+
+    def lifespan(_server: Any) -> aclosing[App]:
+        return aclosing(App(config))
 
     return mcp.server.Server(
-        "searxng-mcp",
-        version=__version__,
-        lifespan=lambda _server: aclosing(App(config)),
-        on_list_tools=list_tools,
-        on_call_tool=call_tool,
+        "searxng-mcp", version=__version__, lifespan=lifespan, on_list_tools=list_tools, on_call_tool=call_tool
     )
 
 
@@ -3830,16 +5545,16 @@ def host_name(authority: str) -> str:
 
 def refusal(http: HttpConfig, headers: Mapping[str, str]) -> tuple[int, str] | None:
     """Why a request may not reach /mcp. The Host and Origin checks keep web pages from using a local server."""
-    local, host, source = is_loopback(http.host), host_name(headers.get("host", "")), headers.get("origin", "").lower()
-    hosts = set(map(host_name, http.allowed_hosts))
-    if (local or hosts) and not is_loopback(host) and host not in hosts:
+    is_local = is_loopback(http.host)
+    host = host_name(headers.get("host", ""))
+    if (is_local or http.allowed_hosts) and not is_loopback(host) and host not in map(host_name, http.allowed_hosts):
         return 421, "Add this Host to SEARXNG_MCP_ALLOWED_HOSTS."
-    if source and source not in http.allowed_origins and not (local and is_loopback(host_name(source))):
+    page = headers.get("origin", "").lower()
+    if page and page not in http.allowed_origins and not (is_local and is_loopback(host_name(page))):
         return 403, "Add this Origin to SEARXNG_MCP_ALLOWED_ORIGINS."
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    if http.token and not (
-        hmac.compare_digest(token.strip().encode(), http.token.encode()) and scheme.lower() == "bearer"
-    ):
+    has_token = hmac.compare_digest(token.strip().encode(), http.token.encode()) and scheme.lower() == "bearer"
+    if http.token and not has_token:
         return 401, "Send the header Authorization: Bearer TOKEN."
     return None
 
@@ -3856,19 +5571,28 @@ def create_http_app(server: Server[App], http: HttpConfig) -> ASGIApp:
         transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),  # refusal() does it
     )
 
-    async def gate(scope: Scope, receive: Receive, send: Send) -> None:
-        target: ASGIApp = inner
-        if scope["type"] == "http" and scope["path"] == "/health":
-            target = JSONResponse({"status": "ok"})
-        elif scope["type"] == "http" and (refused := refusal(http, Headers(scope=scope))):
+    def handler(scope: Scope) -> ASGIApp:
+        if scope["type"] != "http":
+            return inner
+        if scope["path"] == "/health":
+            return JSONResponse({"status": "ok"})
+        if refused := refusal(http, Headers(scope=scope)):
             status, advice = refused
-            target = JSONResponse({"error": advice}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
-        elif scope["type"] == "http" and scope["path"] == "/mcp" and not http.sessions and scope["method"] != "POST":
-            target = JSONResponse({"error": "Without sessions, /mcp takes POST."}, 405, {"Allow": "POST"})
-        await target({**scope, "stateless": not http.sessions}, receive, send)
+            return JSONResponse({"error": advice}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+        if scope["path"] == "/mcp" and not http.sessions and scope["method"] != "POST":
+            return JSONResponse({"error": "Without sessions, /mcp takes POST."}, 405, {"Allow": "POST"})
+        return inner
 
-    methods, exposed = ["GET", "POST", "DELETE"], ["Mcp-Session-Id", "WWW-Authenticate"]
-    return CORSMiddleware(gate, http.allowed_origins, methods, allow_headers=["*"], expose_headers=exposed)
+    async def gate(scope: Scope, receive: Receive, send: Send) -> None:
+        await handler(scope)({**scope, "stateless": not http.sessions}, receive, send)
+
+    return CORSMiddleware(
+        gate,
+        allow_origins=http.allowed_origins,
+        allow_methods=["GET", "POST", "DELETE"],
+        allow_headers=["*"],
+        expose_headers=["Mcp-Session-Id", "WWW-Authenticate"],
+    )
 
 
 def serve_http(server: Server[App], http: HttpConfig) -> None:
@@ -3876,7 +5600,7 @@ def serve_http(server: Server[App], http: HttpConfig) -> None:
 
     if not http.token and not is_loopback(http.host):
         raise BadArgument("Listening beyond loopback needs a token: set SEARXNG_MCP_TOKEN.")
-    app, family = create_http_app(server, http), socket.AF_INET6 if ":" in http.host else socket.AF_INET
+    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
     try:
         listener = socket.create_server((http.host, http.port), family=family, backlog=2048)
     except (OSError, TypeError) as error:
@@ -3884,7 +5608,7 @@ def serve_http(server: Server[App], http: HttpConfig) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio does this only for its own sockets
     log.info("Serving %s", httpx.URL(scheme="http", host=http.host, port=listener.getsockname()[1], path="/mcp"))
     settings = uvicorn.Config(
-        app,
+        create_http_app(server, http),
         log_level="warning",
         ws="none",
         server_header=False,
@@ -3896,133 +5620,151 @@ def serve_http(server: Server[App], http: HttpConfig) -> None:
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Command line
+#
+# For later sections: main.
 # ---------------------------------------------------------------------------------------------------------------------
 
 CHECK_URL = "https://example.com/"
+TURN_JSON_ON = """JSON is off, so the HTML page is read. To turn it on, save this as settings.yml:
+use_default_settings: true
+search: {{formats: [html, json]}}
+server: {{secret_key: "{}"}}
+and run: docker run -d -p 127.0.0.1:8888:8080 -v "$PWD/settings.yml:/etc/searxng/settings.yml:ro" searxng/searxng"""
 
 
 async def check_instance(app: App, instance: Instance) -> str:
-    results = await app.searxng.fail_over(Query("wikipedia"), [instance])
+    results = await app.searxng.fail_over(SearchRequest("wikipedia"), [instance])
     lines = [f"SearXNG at {instance.name}: {len(results.hits)} results"]
     if instance.json_off_until > app.config.clock():
-        lines.append(f"JSON is off, so the HTML page is read. To turn it on, in settings.yml:\n{TURN_JSON_ON}")
+        lines.append(TURN_JSON_ON.format(secrets.token_hex(16)))
     if results.failed:
-        lines.append(f"Engines that failed: {results.failed}")
-    if about := await instance.about():
-        lines.append(f"Categories: {plain(list(about['categories']))}")
-        lines.append(f"Engines: {plain([engine['name'] for engine in about['engines'] if engine.get('enabled')])}")
-    return "\n".join(lines).replace("\n", "\n      ")
+        lines.append(f"Engines that failed: {results.failures()}")
+    catalog = await instance.catalog()
+    if catalog.engines:
+        lines.append(f"Categories: {', '.join(catalog.categories)}")
+        lines.append(f"Engines: {', '.join(engine.name for engine in catalog.engines if engine.is_enabled)}")
+    return "\n".join(lines)
 
 
-async def check_reader(app: App, name: str, url: str | None) -> str:
+async def check_reader(app: App, source: Source, url: str | None) -> str:
     """With only the local reader and no URL, nothing is fetched: that setting asks for no outside traffic."""
-    pdf = "; PDF is on" if importlib.util.find_spec("pypdfium2") else "; for PDF, add `--with pypdfium2`"
+    extras = ""
+    if source is LOCAL:
+        extras += "; PDF is on" if can_convert(".pdf") else "; for PDF, add `--with pypdfium2`"
+        extras += "; documents are on" if can_convert(".docx") else "; for documents, add `--with firecrawl-anydoc`"
     if not url and app.config.readers == ("local",):
-        return f"Reader local: ready, and `check URL` tries a page{pdf}"
-    target = page_url(url or CHECK_URL).copy_with(fragment=None)
-    if url and name not in await app.reader.readers_for(target, full_page=False):
-        return f"Reader {name}: not asked, as this URL is only read locally"
+        return f"Reader local: ready, and `check URL` tries a page{extras}"
+    errand = app.reader.errand(url or CHECK_URL)
+    tiers, _ = await app.reader.tiers_for(errand)
+    if url and source not in tiers:
+        return f"Reader {source.name}: not asked, as this URL is only read locally"
     try:
         with deadline(app.config.read_timeout_seconds):
-            page = await app.reader.tiers[name](target, False)
+            page = await app.reader.ask(source, errand)
     except Failure as failure:
-        raise Failure(f"Reader {name}: {failure}. Mend that, or take it out of SEARXNG_MCP_READERS.") from None
-    return f"Reader {name}: {len(page.document.text):,} characters from {page.url}{pdf * (name == 'local')}"
+        raise Failure(f"Reader {source.name}: {failure}. Mend that, or take it out of SEARXNG_MCP_READERS.") from None
+    return f"Reader {source.name}: {len(page.document.text):,} characters from {page.url}{extras}"
 
 
 async def run_check(app: App, url: str | None) -> int:
     checks = [partial(check_instance, app, instance) for instance in app.searxng.instances]
-    checks += [partial(check_reader, app, name, url) for name in app.config.readers]
-    outcomes = [await job.task for job in list(map(Job, checks))]
-    for outcome in outcomes:
-        print(f"{'FAIL' if isinstance(outcome, Failure) else 'ok':<6}{outcome}")
-    return any(isinstance(outcome, Failure) for outcome in outcomes)
+    checks += [partial(check_reader, app, TIERS[name], url) for name in app.config.readers]
+    outcomes = await all_outcomes(checks, lambda check: check())
+    for outcome in outcomes.values():
+        print("FAIL " if isinstance(outcome, Failure) else "ok   ", outcome)
+    return 0 if successes(outcomes) == outcomes else 1
 
 
-async def run_command(config: Config, command: str, given: Arguments) -> int:
-    async def no_progress(_message: str) -> None:
-        pass
-
+async def run_command(config: Config, command: str, given: dict[str, Json]) -> int:
     async with aclosing(App(config)) as app:
         if command == "check":
             return await run_check(app, given["url"])
         if command == "search":
-            tool, given["query"] = SEARCH, " ".join(given["query"])
+            reply = await app.call(SEARCH, given | {"query": " ".join(given["query"])})
         elif len(given["url"]) == 1:
-            tool, given["url"] = READ, given["url"][0]
+            reply = await app.call(READ, given | {"url": given["url"][0]})
         else:
-            tool = TOOLS["read_urls"]
-        print((await Job(partial(call, app, tool, given, no_progress)).result()).text)
+            reply = await app.call(TOOLS["read_urls"], given)
+        print(reply.text, flush=True)
     return 0
 
 
-def settings_help() -> str:
-    lines = ["settings (environment variables):"]
+def settings_help() -> Iterator[str]:
+    yield "settings (environment variables):"
     for row in (*fields(Config), *fields(HttpConfig)):
-        if row.metadata and callable(row.default_factory):
-            default = ",".join(map(str, value)) if isinstance(value := row.default_factory(), tuple) else value
-            name, about = next(iter(row.metadata["names"])), row.metadata["about"]
-            lines.append(f"  {name:<34}{about} ({default})" if default else f"  {name:<34}{about}")
-    return "\n".join(lines)
+        if row.metadata:
+            name, *_ = row.metadata["names"]
+            default = ",".join(map(str, row.default)) if isinstance(row.default, tuple) else row.default
+            yield f"  {name:<34}{row.metadata['about']}" + (f" ({default})" if default else "")
+
+
+def add_command(commands: Any, name: str, tool: Tool, about: str) -> None:
+    command = commands.add_parser(
+        name,
+        help=about,
+        argument_default=argparse.SUPPRESS,
+        epilog="Join a value that starts with a dash to its flag, as in --query=-X, or put such words after --.",
+    )
+    required, *optional = tool.parameters
+    command.add_argument(required, nargs="+")
+    actions: dict[object, Any] = {bool: argparse.BooleanOptionalAction, Sequence[str]: "append"}
+    for key in optional:
+        parameter = tool.parameters[key]
+        command.add_argument(
+            *dict.fromkeys([f"--{key.replace('_', '-')}", f"--{key}"]),
+            action=actions.get(tool.signature.parameters[key].annotation, "store"),
+            help=parameter.about or ", ".join(parameter.choices),
+        )
 
 
 def argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="searxng-mcp",
         description="Search through SearXNG and read URLs as Markdown. With no command, serves MCP over stdio.",
-        epilog=settings_help(),
+        epilog="\n".join(settings_help()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"searxng-mcp {__version__}")
-    parser.add_argument("--http", action="store_true", help="serve Streamable HTTP at /mcp")
+    parser.add_argument("--http", action="store_const", const="http", help="serve Streamable HTTP at /mcp")
     parser.add_argument("--host", help="address to listen on; implies --http")
     parser.add_argument("--port", help="port to listen on; implies --http")
     commands = parser.add_subparsers(dest="command")
-    for name, tool, about in (("search", SEARCH, "search the web"), ("read", READ, "read URLs as Markdown")):
-        command = commands.add_parser(name, help=about, argument_default=argparse.SUPPRESS)
-        required, *optional = tool.parameters
-        command.add_argument(required, nargs="+")
-        for key in optional:
-            parameter = tool.parameters[key]
-            action = argparse.BooleanOptionalAction if parameter.type == "boolean" else "store"
-            flags = dict.fromkeys([f"--{key.replace('_', '-')}", f"--{key}"])
-            command.add_argument(*flags, action=action, help=parameter.about or ", ".join(parameter.choices))
+    add_command(commands, "search", SEARCH, "search the web")
+    add_command(commands, "read", READ, "read URLs as Markdown")
     check = commands.add_parser("check", help="try each instance and reader")
     check.add_argument("url", nargs="?", help=f"the page that readers try ({CHECK_URL})")
     return parser
 
 
-def run(given: Arguments, environ: Mapping[str, str]) -> int:
-    command, http, host, port = (given.pop(name) for name in ("command", "http", "host", "port"))
-    flags = {name: flag for name, flag in (("SEARXNG_MCP_HOST", host), ("SEARXNG_MCP_PORT", port)) if flag}
-    try:
-        config = read_settings(Config, environ)
-        http = not command and (http or host or port or config.transport == "http")
-        settings = read_settings(HttpConfig, {**environ, **flags}) if http else None
-    except ValueError as error:
-        raise BadArgument(str(error)) from None
-    if command:
+# The flags that stand for a setting.
+FLAG_SETTINGS = {"http": "SEARXNG_MCP_TRANSPORT", "host": "SEARXNG_MCP_HOST", "port": "SEARXNG_MCP_PORT"}
+
+
+def run(given: dict[str, Json], environ: dict[str, str]) -> int:
+    if given["host"] or given["port"]:
+        given["http"] = "http"
+    for flag, name in FLAG_SETTINGS.items():
+        if value := given.pop(flag):
+            environ[name] = value
+    config = read_settings(Config, environ)
+    if command := given.pop("command"):
         return asyncio.run(run_command(config, command, given))
-    server = create_server(config)
-    if settings:
-        serve_http(server, settings)
+    if config.transport == "http":
+        serve_http(create_server(config), read_settings(HttpConfig, environ))
     else:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # or the SDK would wait for stdin to close
-        asyncio.run(serve_stdio(server))
+        asyncio.run(serve_stdio(create_server(config)))
     return 0
 
 
 def main() -> None:
+    """The command `searxng-mcp`."""
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", newline="\n")
+        sys.stdout.reconfigure(encoding="utf-8", newline="\n", line_buffering=True)
     try:
-        try:
-            sys.exit(int(run(vars(argument_parser().parse_args()), os.environ)))
-        finally:
-            if not sys.stdout.closed:
-                sys.stdout.flush()
+        sys.exit(run(vars(argument_parser().parse_args()), dict(os.environ)))
     except Failure as failure:
         print(failure, file=sys.stderr)
         sys.exit(2 if isinstance(failure, BadArgument) else 1)

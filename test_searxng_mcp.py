@@ -17,6 +17,7 @@ import time
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from string import ascii_letters, ascii_lowercase, digits
 from urllib.parse import parse_qsl
 
 import anyio
@@ -27,7 +28,18 @@ import pytest
 import trustme
 
 import searxng_mcp
-from searxng_mcp import Config, Document, Failure, HttpConfig, Page, View, html_to_markdown, read_settings, show_page
+from searxng_mcp import (
+    Config,
+    Document,
+    Facts,
+    Failure,
+    HttpConfig,
+    Page,
+    ReadRequest,
+    html_to_markdown,
+    read_settings,
+    show_page,
+)
 
 pytestmark = pytest.mark.anyio
 cases = pytest.mark.parametrize
@@ -35,6 +47,7 @@ cases = pytest.mark.parametrize
 PROGRAM = [sys.executable, searxng_mcp.__file__]
 PUBLIC = "93.184.216.34"  # what names resolve to in these tests; it is never dialled
 PROSE = "The moon pulls the sea toward it, and the shore sees the water rise and fall twice a day. " * 5
+STORY = "\n\n".join([PROSE.strip()] * 3)  # long enough for an outside reader to be believed
 ARTICLE = f"<title>Tides</title><h1>How tides work</h1><p>{PROSE}</p>"
 
 
@@ -98,6 +111,10 @@ class Stub:
     def __init__(self):
         self.routes, self.requests, self.connections = {}, [], set()
         self.changed = asyncio.Event()
+
+    @property
+    def searches(self):
+        return [request for request in self.requests if request.path.endswith("/search")]
 
     async def start(self, tls=None):
         self.server = await asyncio.start_server(self.connected, "127.0.0.1", 0, ssl=tls, backlog=1024)
@@ -170,7 +187,10 @@ class World(httpcore.AnyIOBackend):
     def config(self, **environ):
         defaults = {"SEARXNG_URL": self.searxng.url, "SEARXNG_MCP_READERS": "local"}
         config = read_settings(Config, defaults | {"SEARXNG_MCP_JINA_URL": self.jina.url} | environ)
-        apis = {f"{name}_url": self.api.url for name in ("github_api", "github_raw", "stack_exchange", "arxiv")}
+        apis = {
+            f"{name}_url": self.api.url
+            for name in ("github_api", "github_raw", "github_media", "stack_exchange", "arxiv")
+        }
         apis |= {"wikipedia_url": self.api.url + "/{language}", "markdown_new_url": self.markdown_new.url}
         return replace(config, resolve=self.resolve, backend=self, clock=lambda: self.now, **apis)
 
@@ -218,8 +238,8 @@ async def call(world):
 async def tiers(world):
     """A client with all three readers, each of which works."""
     world.site.serve("*", ARTICLE)
-    world.markdown_new.serve("/", {"success": True, "title": "Tides", "content": PROSE})
-    world.jina.serve("/", jina_reply(PROSE))
+    world.markdown_new.serve("/", {"success": True, "title": "Tides", "content": STORY})
+    world.jina.serve("/", jina_reply(STORY))
     async with world.client(head_start=0.25, SEARXNG_MCP_READERS="", JINA_API_KEY="jina-secret") as caller:
         yield caller
 
@@ -285,7 +305,7 @@ def test_settings_are_read_as_people_write_them(environ, name, expected):
     ],
 )
 def test_bad_setting_is_named_and_its_value_is_not(name, value):
-    with pytest.raises(ValueError, match=f"^{name} takes .*$") as error:
+    with pytest.raises(Failure, match=f"^{name} takes .*$") as error:
         read_settings(Config, {name: value})
     assert "hunter2" not in str(error.value)
 
@@ -299,7 +319,7 @@ def test_secret_is_read_from_a_file_saved_on_windows(tmp_path):
 
 @pytest.mark.skipif(bool(searxng_mcp.importlib.util.find_spec("socksio")), reason="socksio is installed")
 def test_socks_proxy_without_socksio_names_the_fix():
-    with pytest.raises(ValueError, match=r"ALL_PROXY .*--with socksio"):
+    with pytest.raises(Failure, match=r"ALL_PROXY .*--with socksio"):
         read_settings(Config, {"ALL_PROXY": "socks://127.0.0.1:1080"})
 
 
@@ -619,20 +639,25 @@ Usage example.
 
 Caps the rows.
 
-itertools.groupby(_iterable_)[¶](http://h#x)
+#### itertools.groupby(_iterable_)[¶](http://h#x)
 
 Groups runs.
 
-itertools.islice(_iterable_)
+#### itertools.islice(_iterable_)
 
 Slices.
 """
 
 
-def view(markdown=MANUAL, max_chars=15000, **options):
-    text = show_page(Page("http://h/", "local", Document(markdown), "Manual"), View(**options), max_chars)
+def view(markdown=MANUAL, max_chars=15000, url="http://h/", **options):
+    page = Page("http://h/", "local", Document(markdown), Facts("Manual"))
+    text = show_page(page, ReadRequest(url, **options), max_chars)
     assert len(text) <= max_chars
     return body_of(text)
+
+
+def has_open_fence(markdown):
+    return any(fence.end > len(markdown) for fence in Document(markdown).fences)
 
 
 def test_outline_gives_sizes_and_skips_comments_in_code():
@@ -649,15 +674,15 @@ def test_outline_gives_sizes_and_skips_comments_in_code():
         ({"section": "INSTALL"}, "## 1. Install", "Install example."),
         ({"section": "## usage"}, "Usage\n---", "Slices."),
         ({"section": "limit clause"}, "### `LIMIT`", "Slices."),
-        ({"section": "groupby()"}, "itertools.groupby", "Groups runs."),
+        ({"section": "groupby()"}, "#### itertools.groupby", "Groups runs."),
         ({"section": "Usage > Examples"}, "### Examples", "Usage example."),
-        ({"fragment": "limit-clause"}, "### `LIMIT`", "Slices."),
-        ({"fragment": "std.itertools.groupby"}, "itertools.groupby", "Groups runs."),
-        ({"fragment": "nowhere"}, "# Manual", "Slices."),
-        ({"paragraph_range": (4, 4)}, "```sh", "[x](y)\n```"),
-        ({"section": "install", "paragraph_range": (3, None)}, "### Examples", "Install example."),
+        ({"url": "#limit-clause"}, "### `LIMIT`", "Slices."),
+        ({"url": "#examples-1"}, "### Examples", "Usage example."),
+        ({"url": "#nowhere"}, "# Manual", "Slices."),
+        ({"paragraph_range": "4"}, "```sh", "[x](y)\n```"),
+        ({"section": "install", "paragraph_range": "3-"}, "### Examples", "Install example."),
         ({"section": "install", "offset": MANUAL.index("### Ex")}, "### Examples", "Install example."),
-        ({"section": "groupby", "offset": 10}, "groupby(", "Groups runs."),
+        ({"section": "groupby", "offset": 15}, "groupby(", "Groups runs."),
     ],
 )
 def test_view_selects_its_part(options, start, end):
@@ -671,7 +696,7 @@ def test_view_selects_its_part(options, start, end):
         ({"section": "Instal"}, "nearest are: 1. Install"),
         ({"section": "other.groupby"}, "No section"),
         ({"offset": 9999}, "past the end"),
-        ({"paragraph_range": (99, None)}, "only 16 paragraphs"),
+        ({"paragraph_range": "99-"}, "only 16 paragraphs"),
     ],
 )
 def test_view_of_nothing_is_an_error(options, message):
@@ -695,8 +720,9 @@ def test_offsets_hold_with_links_and_without():
 
 def test_repeated_and_bare_headings_lead_on():
     markdown = "## A\n\n## B\n\nb\n\n## A\n\na"
-    text = show_page(Page("http://h/", "local", Document(markdown)), View(section="a"), 500)
-    assert text.endswith(f"use offset={markdown.rindex('## A')})\n\n## A\n\n## B\n\nb")
+    text = show_page(Page("http://h/", "local", Document(markdown)), ReadRequest("", section="a"), 500)
+    assert text.endswith(f"add offset={markdown.rindex('## A')})\n\n## A\n\n## B\n\nb")
+    assert view(markdown, section="a", offset=markdown.rindex("## A")) == "## A\n\na"
 
 
 def test_rare_word_in_a_row_counts_with_the_words_of_its_header():
@@ -732,7 +758,7 @@ def test_following_the_hints_yields_the_page_once_with_no_fence_left_open():
         markdown, max_chars, offset, seen = random_markdown(rng), rng.choice([500, 700, 2000]), 0, []
         while offset is not None:
             text, _, hint = view(markdown, max_chars, offset=offset).partition("\n\n[Cut")
-            assert all(fence.closed for fence in Document(text).fences)
+            assert not has_open_fence(text)
             seen += re.findall(r"w\d+", text)
             offset = int(re.search(r"offset=(\d+)", hint)[1]) if hint else None
         assert seen == re.findall(r"w\d+", markdown)
@@ -745,7 +771,7 @@ def test_any_word_is_found_within_any_budget():
         word = rng.choice(re.findall(r"w\d+", markdown))
         text = view(re.sub(rf"{word}\b", "lighthouse", markdown), rng.choice([500, 900, 4000]), query="lighthouses")
         assert "lighthouse" in text
-        assert all(fence.closed for fence in Document(text).fences)
+        assert not has_open_fence(text)
 
 
 def test_cut_first_page_shows_the_sections_ahead():
@@ -905,10 +931,10 @@ async def test_identical_calls_share_a_request_until_it_expires(world, call):
     world.searxng.serve("/search", results(hit(1)))
     await asyncio.gather(*(call.ok("search", query="tides", max_results=count) for count in range(1, 6)))
     await call.ok("search", query="tides", format="json")
-    assert len(world.searxng.requests) == 1
+    assert len(world.searxng.searches) == 1
     world.now += 301
     await call.ok("search", query="tides")
-    assert len(world.searxng.requests) == 2
+    assert len(world.searxng.searches) == 2
 
 
 async def test_cache_can_be_turned_off(world):
@@ -919,11 +945,12 @@ async def test_cache_can_be_turned_off(world):
     assert len(world.site.requests) == 2
 
 
-def test_cache_drops_the_oldest_to_stay_in_its_size():
-    cache = searxng_mcp.Cache(Config())
+def test_store_drops_what_was_used_longest_ago_to_stay_in_its_size():
+    store = searxng_mcp.Store(time.monotonic, 100)
     for key in "abc":
-        cache.store(key, key, 30_000_000)
-    assert list(cache.entries) == ["b", "c"]
+        store.put(key, key, 60, 40)
+        store.get("a")
+    assert list(store.entries) == ["c", "a"]
 
 
 async def test_cancelling_stops_a_download_only_when_nobody_else_waits(world, call):
@@ -1093,14 +1120,14 @@ async def test_results_are_ranked_with_what_makes_them_useful(world, call):
         "Answer: Old style | Gezeiten | 11 °C\nInfobox: Tide: Sea. Period: 12 h http://w.example/\n"
         "Did you mean: tide\nRelated: neap",
         "1. Title 2\nhttp://site.example/2\nSnippet\n(2026-03-04; alpha, beta; score 4)\nsource: Courier",
-        "2. Title 1\nhttp://site.example/1\nSnippet\n(alpha; score 0.5)\nimage: https://i.example/a.png; size: 8 x 6",
+        "2. Title 1\nhttp://site.example/1\nSnippet\n(alpha; score 0.5)\nsize: 8 x 6; image: https://i.example/a.png",
         "3. Title 3\nhttp://site.example/3\nSnippet\n(alpha; score 0.4)\nauthor: Ann; length: 04:05",
         "4. Title 4\nhttp://site.example/4\nSnippet\n(alpha; score 0.3)\nauthor: A, B; doi: 10.5/1; pdf: http://p.example/1",
         "5. (no title)\nport: Hull\n(table)",
         "[5 of 5 results. More: page=2.]",
     ]
-    assert world.searxng.requests[0].form == {"q": "tides", "format": "json", "locale": "en"}
-    assert world.searxng.requests[0].headers["accept-language"] == "*"
+    assert world.searxng.searches[0].form == {"q": "tides", "format": "json", "locale": "en"}
+    assert world.searxng.searches[0].headers["accept-language"] == "*"
 
 
 async def test_eight_results_are_small_and_the_hint_skips_nothing(world, call):
@@ -1121,7 +1148,7 @@ async def test_stock_instance_is_read_from_its_html_and_not_asked_for_json_again
         "2. Bare\nhttp://b.example/",
         "[2 of 2 results. More: page=2.]\n[Engines that failed: beta (timeout).]",
     ]
-    assert ["format" in request.form for request in world.searxng.requests] == [True, False, False]
+    assert ["format" in request.form for request in world.searxng.searches] == [True, False, False]
 
 
 @cases(
@@ -1204,18 +1231,19 @@ async def test_path_is_kept_and_credentials_go_to_their_instance_only(world, end
 async def test_words_are_searched_as_text(world, call, query, sent):
     world.searxng.serve("/search", results(hit(1)))
     await call.ok("search", query=query)
-    assert world.searxng.requests[0].form["q"] == sent
+    assert world.searxng.searches[0].form["q"] == sent
 
 
 async def test_names_are_checked_against_the_instance(world, call):
     world.searxng.serve("/search", results(hit(1)))
     assert "Title 1" in await call.ok("search", query="without config", engines="gogle")
     world.searxng.serve("/config", ABOUT)
+    world.now += 301
     assert "Valid: google, wire" in await call.error("search", query="tides", engines="gogle")
     assert "Valid: news, general" in await call.error("search", query="tides", categories="nwes")
     await call.ok("search", query="tides", engines="Wire, go")
-    assert world.searxng.requests[-1].form["engines"] == "wire,google"
-    assert "categories" not in world.searxng.requests[-1].form
+    assert world.searxng.searches[-1].form["engines"] == "wire,google"
+    assert "categories" not in world.searxng.searches[-1].form
 
 
 @cases("arguments", [{"time_range": "day"}, {"page": 2}])
@@ -1389,14 +1417,16 @@ THROTTLED = {"error_id": 502, "error_name": "throttle_violation", "error_message
             reply({}, 403, x_ratelimit_remaining=0, x_ratelimit_reset=int(time.time()) + 3000),
             2000,
         ),
-        ("github.com/o/r/issues/", reply("<p>Not JSON"), 50),
+        ("github.com/o/r/issues/", reply("<p>Not JSON"), 0),
+        ("github.com/o/r/issues/", reply({"message": "Resource not accessible"}, 403, x_ratelimit_remaining=9), 0),
+        ("en.wikipedia.org/wiki/", reply("", 403), 50),
         ("stackoverflow.com/q/", reply({"items": []}), 0),
         ("stackoverflow.com/q/", reply({"items": [], "backoff": 20}), 15),
         ("stackoverflow.com/q/", reply(THROTTLED, 400), 800),
         ("en.wikipedia.org/wiki/", reply("", 429, retry_after=500), 400),
         ("arxiv.org/abs/2401.0000", reply("", 503), 50),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 async def test_failing_api_leaves_the_url_to_the_tiers_and_rests(world, call, url, route, rest):
     world.api.routes["*"] = route
@@ -1431,7 +1461,7 @@ async def test_other_pages_of_those_sites_go_to_the_tiers(world, call, url):
     "path", ["/2026/03/how-tides-work-in-the-north-sea?page=2", "/wiki/List_of_UK_Ports", "/API/Element/getAttribute"]
 )
 async def test_public_url_goes_to_markdown_new_without_its_fragment(world, tiers, path):
-    assert "Reader: markdown.new" in await tiers.ok("read_url", url=f"http://site.example{path}#secret")
+    assert "Reader: markdown.new" in await tiers.ok("read_url", url=f"http://site.example{path}#secret", query="moon")
     (request,) = world.markdown_new.requests
     assert (request.method, json.loads(request.body)["url"]) == ("POST", f"http://site.example{path}")
     assert "authorization" not in request.headers
@@ -1463,11 +1493,18 @@ async def test_other_urls_stay_on_this_machine(world, tiers, address):
     assert world.markdown_new.requests == world.jina.requests == []
 
 
-def test_random_tokens_do_not_look_public():
+ALPHABETS = [ascii_lowercase, ascii_letters, digits, "0123456789abcdef", ascii_lowercase + digits]
+ALPHABETS += [ascii_letters + digits + "-_", "ABCDEFGHIJKLMNOPQRSTUVWXYZ234567", "абвгдежзиклмнопрстуфхцчшыэюя"]
+
+
+@cases("alphabet", ALPHABETS)
+def test_at_most_three_random_tokens_in_a_hundred_read_as_public(alphabet):
     rng = random.Random(5)
-    tokens = [base64.urlsafe_b64encode(rng.randbytes(rng.choice([15, 18, 24, 33]))).decode() for _ in range(2000)]
-    tokens += [rng.randbytes(16).hex() for _ in range(200)]
-    assert [token for token in tokens if searxng_mcp.looks_public(httpx.URL(f"https://site.example/x/{token}"))] == []
+    shapes = ["site.example/read/{}", "site.example/how-tides-work-{}", "{}.site.example/", "site.example/?v={}"]
+    for size in (6, 7, 8, 10, 12, 22):
+        tokens = ("".join(rng.choices(alphabet, k=size)) for _ in range(1200))
+        urls = [rng.choice(shapes if token.isascii() else shapes[:2]).format(token) for token in tokens]
+        assert sum(searxng_mcp.reads_as_public(httpx.URL(f"https://{url}")) for url in urls) <= 36
 
 
 @cases(
@@ -1494,9 +1531,9 @@ async def test_one_bad_page_goes_to_jina_and_rests_nothing(world, tiers, route):
 async def test_when_all_tiers_fail_each_gives_its_reason(world, tiers):
     world.markdown_new.serve("/", {"success": False, "error": "Unreachable"}, 500)
     world.jina.serve("/", jina_reply(PROSE, warning="Cached.\nTarget URL returned error 404: Not Found"))
-    world.site.serve("*", ARTICLE, 410)
+    world.site.serve("*", ARTICLE, 403)
     text = await tiers.error("read_url", url="http://site.example/")
-    assert re.search(r"markdown.new: .*Unreachable; jina: .*error 404.*; local: .*410", text)
+    assert re.search(r"markdown.new: .*Unreachable; jina: .*error 404.*; local: .*403", text)
 
 
 async def test_readers_out_of_quota_rest_for_as_long_as_they_ask(world, tiers):
@@ -1508,15 +1545,15 @@ async def test_readers_out_of_quota_rest_for_as_long_as_they_ask(world, tiers):
         assert (len(world.markdown_new.requests), len(world.jina.requests)) == (1, asked)
 
 
-async def test_hung_readers_are_overtaken_and_then_rested(world, tiers):
+async def test_slow_readers_are_overtaken_and_asked_again(world, tiers):
     world.markdown_new.serve("/", hang)
     world.jina.serve("/", hang)
     assert (await tiers.ok("read_urls", urls=[f"http://site.example/{n}" for n in range(3)])).count(
         "Reader: local"
     ) == 3
     await world.jina.until(lambda: not world.jina.connections)
-    await tiers.ok("read_url", url="http://site.example/next")
-    assert len(world.markdown_new.requests) == len(world.jina.requests) == 3
+    world.jina.serve("/", jina_reply(STORY))
+    assert "Reader: jina" in await tiers.ok("read_url", url="http://site.example/next")
 
 
 async def test_without_the_local_reader_a_private_url_goes_nowhere(world):
@@ -1563,7 +1600,7 @@ async def test_other_tool_names_bring_their_defaults(world):
         await call.ok("search_news", query="tides")
         with pytest.raises(mcp.MCPError, match="search_news, fetch"):
             await call.ok("search", query="tides")
-    assert {"categories": "news", "time_range": "week"}.items() <= world.searxng.requests[-1].form.items()
+    assert {"categories": "news", "time_range": "week"}.items() <= world.searxng.searches[-1].form.items()
 
 
 @cases(
@@ -1582,7 +1619,7 @@ async def test_other_tool_names_bring_their_defaults(world):
 async def test_arguments_are_forgiven_where_the_meaning_is_plain(world, call, arguments, sent):
     world.searxng.serve("/search", results(hit(1)))
     assert "Ignored" not in await call.ok("search", **{"query": "tides", **arguments})
-    assert world.searxng.requests[-1].form == {"q": "tides", "format": "json", "locale": "en", **sent}
+    assert world.searxng.searches[-1].form == {"q": "tides", "format": "json", "locale": "en", **sent}
 
 
 @cases(
@@ -1600,7 +1637,7 @@ async def test_arguments_are_forgiven_where_the_meaning_is_plain(world, call, ar
             {"url": "a", "paragraph_range": "5-2"},
             "paragraph_range takes paragraph numbers from 1, like 3, 2-5 or 10-.",
         ),
-        ("read_urls", {"urls": list("abcdefghijk")}, "urls takes a list of 1 to 10 URLs."),
+        ("read_urls", {"urls": list("abcdefghijk")}, "urls takes a list of at most 10."),
     ],
 )
 async def test_unclear_argument_is_named_with_what_it_takes(call, tool, arguments, message):
@@ -1616,7 +1653,7 @@ async def test_batch_keeps_order_shares_fairly_and_reports_failures_in_place(wor
     assert len(text) <= 6000
     assert min(len(first), len(last)) > 2300
     assert missing.startswith("Could not read http://site.example/missing: local: the site answered HTTP 404")
-    assert short.endswith("Brief")
+    assert "\nBrief\n" in short
     assert last.endswith("[Ignored unknown arguments: colour.]")
     assert "404" in await call.error("read_urls", urls=urls[1])
 
@@ -1820,7 +1857,7 @@ async def test_commands_print_results_and_nothing_else(world):
     world.api.serve("*", f'{ARTICLE}<p>See <a href="/x">this</a> too')
     status, out, err = await shell(world, "search", "neap", "tides", "--max-results", "1", "--format=json", LC_ALL="C")
     assert (status, [each["title"] for each in json.loads(out)["results"]], err) == (0, ["潮汐"], "")
-    assert world.searxng.requests[0].form["q"] == "neap tides"
+    assert world.searxng.searches[0].form["q"] == "neap tides"
     assert (await shell(world, "read", world.api.url, "--no-links"))[1].endswith("See this too\n")
     assert (await shell(world, "read", f"{world.api.url}/a", f"{world.api.url}/b"))[1].count("Title: Tides") == 2
     assert "SEARXNG_MCP_READERS" in (await shell(world, "--help"))[1]
