@@ -61,14 +61,14 @@ from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime, timedelta
 from email.utils import mktime_tz, parsedate_tz
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial, reduce
 from heapq import nlargest
 from html import escape as escape_html
 from html import unescape
 from http.client import responses
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
-from itertools import accumulate, chain, count, islice, pairwise, repeat, zip_longest
-from operator import attrgetter
+from itertools import accumulate, chain, count, islice, pairwise, repeat, takewhile, zip_longest
+from operator import attrgetter, or_
 from pathlib import Path
 from typing import (
     IO,
@@ -610,534 +610,1093 @@ class BatchRequest(View):
 
 # ---------------------------------------------------------------------------------------------------------------------
 # HTML to Markdown
+#
+# A page is parsed into marked nodes, mended where its look depends on styles or scripts, pruned to its main content,
+# and written out. Later sections may use convert_html, html_to_markdown, json_ld_facts, Conversion, Facts, Entry and
+# Span, and the helpers word_set, as_list, number, one_line, short_date, absolute, link_target, literal, escape_inline,
+# escape_block, fenced and LITTLE_TEXT.
 # ---------------------------------------------------------------------------------------------------------------------
+
+Span = tuple[int, int]
+
+LITTLE_TEXT = 300  # characters, as are all sizes here: a paragraph or two
+LABEL_CHARS = 100  # up to here an element is a label or a button, not text
+INVISIBLE = re.compile("[\x01-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\U000e0000-\U000e007f]")
 
 
 def word_set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-HEADINGS = word_set("h1 h2 h3 h4 h5 h6")
-BLOCKS = HEADINGS | word_set("""
-    address article aside blockquote body caption center dd details dialog dir div dl dt fieldset figcaption figure
-    footer form head header hgroup hr html legend li main menu nav noscript ol p pre section summary table tbody td
-    tfoot th thead tr ul""")
-# Never shown as text. libxml2 nests what follows <embed>, <source>, <track> and <wbr> inside them, so they are absent.
+def as_list(value: Json) -> list[Json]:
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
+
+
+def number(value: str | None, default: int) -> int:
+    match = re.match(r"\s*(\d{1,9})", value or "")
+    return int(match[1]) if match else default
+
+
+def one_line(text: str) -> str:
+    text = " ".join(text.split())
+    return text if text.isprintable() else " ".join(INVISIBLE.sub("", text).split())
+
+
+def short_date(text: str) -> str:
+    return re.sub(r"^(\d{4})[-/](\d\d)[-/](\d\d)(?!\d).*", r"\1-\2-\3", one_line(text))
+
+
+SITE = re.compile(r"https?://[^/?#]+")
+PLAIN_PATH = re.compile(r"(?:/[\w%-][\w%.-]*+)++/?")
+ADDRESS = re.compile(r"(?i:https?|ftp|mailto):|[^:/]*+(?:/|$)")
+
+
+def absolute(base: str, reference: str) -> str:
+    """The URL that a reference names, or nothing if it is malformed or is no address, like data: or javascript:."""
+    url = reference.strip()
+    if PLAIN_PATH.fullmatch(url) and (site := SITE.match(base)):
+        url = site[0] + url  # the commonest kind, at a tenth of the cost
+    elif not url.startswith(("https://", "http://")):
+        try:
+            url = urljoin(base, re.sub(r"[\x00-\x1f]", "", url))
+        except ValueError:
+            return ""
+    return url if len(url) <= MAX_URL_CHARS and ADDRESS.match(url) else ""
+
+
+# --- Marks: what an element's tag and attributes say that it is ---
+
+BLOCK = 1 << 0
+HEADING = 1 << 1
+TITLE = 1 << 2
+PRE = 1 << 3
+TABLE = 1 << 4
+CONTROL = 1 << 5
+GRAPHIC = 1 << 6  # it shows something, though it has no text
+MAIN = 1 << 7  # this and the next two are how a page points out its own content
+ARTICLE = 1 << 8
+STORY = 1 << 9
+CHROME = 1 << 10  # the site around the page
+CONSENT = 1 << 11
+CLUTTER = 1 << 12
+LINKED_CLUTTER = 1 << 13  # clutter if it has links
+SMALL_CLUTTER = 1 << 14  # clutter if it has little text
+COMMENTS = 1 << 15
+PROFILE = 1 << 16
+HIDDEN = 1 << 17
+REVEALED = 1 << 18  # if it is hidden, then only until a click
+WIDGET = 1 << 19  # its text is for screen readers, or names a control
+GUTTER = 1 << 20
+FOOTNOTE = 1 << 21
+CALLOUT = 1 << 22
+CONTENTS = 1 << 23
+TABS = 1 << 24
+FORMULA = 1 << 25
+CODE = 1 << 26
+KEEPS_LINES = 1 << 27
+ADDED = 1 << 28
+REMOVED = 1 << 29
+
+# A sign is a <tag>, an [attribute], an [attribute=value], a whole .class, or one or two words of a class or an id.
+SIGNS = {
+    BLOCK: """
+        <address> <article> <aside> <blockquote> <body> <caption> <center> <dd> <details> <dialog> <dir> <div> <dl> <dt>
+        <fieldset> <figcaption> <figure> <footer> <form> <frame> <h1> <h2> <h3> <h4> <h5> <h6> <head> <header> <hgroup>
+        <hr> <html> <legend> <li> <main> <menu> <nav> <noscript> <ol> <p> <pre> <section> <summary> <table> <tbody> <td>
+        <textarea> <tfoot> <th> <thead> <tr> <ul> <xmp>""",
+    HEADING: "<h1> <h2> <h3> <h4> <h5> <h6>",
+    TITLE: "<h1>",
+    PRE: "<pre> <textarea> <xmp>",
+    TABLE: "<table>",
+    GRAPHIC: "<audio> <br> <embed> <frame> <iframe> <img> <input> <math> <object> <svg> <video>",
+    MAIN: "<main>",
+    ARTICLE: "<article>",
+    STORY: """
+        [itemprop=articlebody] article-body article-content article-text articlebody blog-content entry-body
+        entry-content entry-text post-body post-content post-text story-body story-content story-text""",
+    CHROME: """
+        <dialog> <footer> <nav> [role=alertdialog] [role=banner] [role=complementary] [role=contentinfo] [role=dialog]
+        [role=listbox] [role=menu] [role=menubar] [role=navigation] [role=radiogroup] [role=search] [role=toolbar]
+        [role=tooltip] footer modal""",
+    CONSENT: "consent cookie cookies gdpr onetrust",
+    CLUTTER: """
+        advert advertisement bio breadcrumb breadcrumbs colophon copyright dialog facets flyout legal lightbox login
+        masthead megamenu minicart newsletter offcanvas optin popover popup reactions respond sharing sidebar signup
+        skip sponsored subscribe topbar""",
+    LINKED_CLUTTER: """
+        nav pager pagination popular recommendations recommended related sidenav similar submenu subnav trending""",
+    SMALL_CLUTTER: """
+        actions ad ads avatar btn button chat controls cta drawer dropdown feedback filter filters likes menu navbar
+        navigation print promo share social tags toc tools tooltip""",
+    COMMENTS: "comment commentlist comments disqus reviews",
+    PROFILE: "author poster postprofile profile user userinfo",
+    HIDDEN: "[hidden] .d-none .hidden",
+    REVEALED: """
+        <body> <html> [hidden=until-found] [role=tabpanel] accordion answer collapse collapsible expandable faq mathml
+        spoiler tab tabpanel tabs toggle""",
+    WIDGET: """
+        .headerlink .mw-editsection .screen-reader-text .sr-only .visually-hidden .visuallyhidden copy-btn copy-button
+        copy-code copybtn copybutton""",
+    GUTTER: ".ln .lnt gutter line-no line-num line-number line-numbers lineno linenodiv linenos linenum linenumber",
+    FOOTNOTE: """
+        [role=doc-endnote] [role=doc-endnotes] [role=doc-footnote] endnote endnotes footnote footnotes margin-note
+        marginnote side-note sidenote sidenotes""",
+    CALLOUT: """
+        [role=doc-notice] [role=doc-tip] [role=note] admonition callout caution danger infobox ingredients note recipe
+        summary tip warning""",
+    CONTENTS: "[role=doc-toc] toc toctree",
+    TABS: "[role=tablist] tab-buttons tab-labels tab-list tabbed-labels tablist tabs",
+    FORMULA: """
+        <math> <mjx-container> [data-latex] [data-math] [data-tex] [type=math/tex] arithmatex katex latex math mathjax
+        tex""",
+    CODE: "<code> .code .programlisting .whitespace-pre code-block codeblock source-code",
+    KEEPS_LINES: ".whitespace-pre-line .whitespace-pre-wrap",
+    CONTROL: "<button> <noscript>",
+    ADDED: "<ins> add added addition ins inserted",
+    REMOVED: "<del> del deleted deletion remove removed",
+}
+STYLE_SIGNS = {
+    HIDDEN: re.compile(r"(?:^|;)(?:display:none|visibility:hidden|left:-\d{4})"),
+    WIDGET: re.compile(r"font-size:0(?![.\d])"),
+    GUTTER: re.compile(r"user-select:none"),
+    CODE: re.compile(r"white-space:pre(?!-)|monospace"),
+    KEEPS_LINES: re.compile(r"white-space:(?:pre-|break-spaces)"),
+}
+SIGN_ATTRIBUTES = word_set("class data-latex data-math data-tex hidden itemprop role style type")
+SIGN_CHARS = 300  # the rest of a longer attribute is not read
+CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+ONLY_LETTERS = re.sub(rb"[^a-z]", b" ", bytes(range(256)))
+# Classes that tell a state, a style or a topic, not what the element is: has-sidebar, md:top-nav, tag-cookies.
+DESCRIBING_CLASS = re.compile(r"[\[:]|^(?:has|with|no|is|not|tag|category)[-_]|-(?:with|has|no)-")
+SHOWN_ON_SOME_SCREEN = re.compile(r":(?:block|flex|grid|inline|table)|d-\w\w-")
+
+
+def marks_by_sign() -> dict[str, int]:
+    marks: Counter[str] = Counter()
+    for mark, signs in SIGNS.items():
+        marks.update(dict.fromkeys(signs.split(), mark))
+    return marks
+
+
+MARKS_BY_SIGN = marks_by_sign()
+TAG_MARKS = {sign.strip("<>"): marks for sign, marks in MARKS_BY_SIGN.items() if sign.startswith("<")}
+# Few names hold any of these words, and telling so takes a fraction of the time that reading them does.
+FIRST_WORDS = frozenset(re.findall(r"(?<!\S)\.?([a-z]+)", " ".join(MARKS_BY_SIGN)))
+
+
+def sign_marks(signs: Iterable[str]) -> int:
+    return reduce(or_, filter(None, map(MARKS_BY_SIGN.get, signs)), 0)
+
+
+def name_words(name: str) -> list[str]:
+    if not name.islower():
+        name = CAMEL_HUMP.sub(" ", name).lower()
+    return name.encode().translate(ONLY_LETTERS).decode().split()
+
+
+@lru_cache(maxsize=4096)
+def name_marks(name: str) -> int:
+    """The marks of one class or id."""
+    words = name_words(name)
+    if FIRST_WORDS.isdisjoint(words) or DESCRIBING_CLASS.search(name):
+        return 0
+    return sign_marks([f".{name}", *words, *map("-".join, pairwise(words))])
+
+
+@lru_cache(maxsize=4096)
+def attribute_marks(attribute: str, value: str) -> int:
+    if attribute == "style":
+        style = "".join(value.lower().split())
+        return sum(mark for mark, sign in STYLE_SIGNS.items() if sign.search(style))
+    if attribute != "class":
+        return sign_marks([f"[{attribute}]", f"[{attribute}={value.lower().partition(';')[0]}]"])
+    if FIRST_WORDS.isdisjoint(name_words(value)):
+        return 0
+    marks = reduce(or_, map(name_marks, value.split()))
+    if marks & HIDDEN and SHOWN_ON_SOME_SCREEN.search(value):
+        marks &= ~HIDDEN
+    return marks
+
+
+# --- Parsing ---
+
+# Their text is never shown. libxml2 nests what follows <embed>, <source> and <wbr> in them, so those are absent.
 UNSEEN = word_set("""
-    audio base canvas datalist iframe input link meta mjx-math noembed noframes rp script select style svg template
-    textarea title video""")
-TELLING = word_set("script time title")
-TOO_DEEP = "its HTML is nested too deeply to read; try another source"
+    audio canvas datalist desc iframe metadata noembed noframes rp script style template title video""")
+CONTROLS = word_set("foreignobject select text textarea")  # the text of form fields and drawings is no main content
+MAX_DEPTH = 120  # deeper elements become siblings, so that a walk of the tree may recurse
+UNWOUND_DEPTH = 90  # of those siblings
+MAX_PARSER_STEPS = 300_000_000  # libxml2 searches all open elements at each tag that it cannot match
+GLANCE = 40  # elements: a rule that nested elements could each set off looks no further
 NO_ATTRS: Mapping[str, str] = {}  # faster than the mapping that lxml gives for none
-LITTLE_TEXT = 300  # characters
-MAX_DEPTH = 160  # deeper elements become siblings, so that a walk of the tree may recurse
-MAX_PARSER_STEPS = 500_000_000  # libxml2 searches all open elements at each tag that it cannot match
+NO_NODE = cast("Node", None)  # the parent of the root, which no rule looks at
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Node:
-    """An element, with totals of the text beneath it."""
+    """An element, with totals of what lies within it."""
 
-    __slots__ = ("attrs", "branches", "children", "dropped", "holds", "linked", "size", "tag")
+    tag: str
+    attrs: Mapping[str, str]
+    children: list[Node | str]
+    parent: Node = NO_NODE
+    index: int = 0  # among its parent's children
+    marks: int = 0
+    holds: int = 0  # its own marks, and those of all within it
+    size: int = 0
+    prose: int = 0  # the part of its size that is not in links
+    anchors: Sequence[str] = ()  # the fragments that lead to it
+    label: str = ""  # a panel's tab, the language of code, or the text of an element that is not shown
+    known_text: str | None = None
 
-    def __init__(self, tag: str, attrs: Mapping[str, str], children: list[Node | str]) -> None:
-        self.tag, self.attrs, self.children = tag, attrs, children
-        self.size = 0  # characters of text
-        self.linked = 0  # those of them that are in links
-        self.holds = 0  # the HOLDS_* flags of this element and all within it
-        self.branches = self.dropped = False  # whether it has elements among its children; whether it is left out
+    @property
+    def linked(self) -> int:
+        return self.size - self.prose
 
-    def elements(self) -> list[Node]:
-        return [child for child in self.children if isinstance(child, Node) and not child.dropped]
-
-    def descendants(self) -> Iterator[Node]:
-        stack = self.elements()[::-1]
-        while stack:
-            yield (node := stack.pop())
-            stack += node.elements()[::-1]
+    def get(self, *names: str) -> str:
+        """The first of these attributes that has a value."""
+        return next(filter(None, map(self.attrs.get, names)), "")
 
     def text(self) -> str:
-        return "".join([c if isinstance(c, str) else "" if c.dropped else c.text() for c in self.children])
-
-    def words(self) -> list[str]:
-        return self.text().split()
+        if self.known_text is None:
+            self.known_text = "".join([each if isinstance(each, str) else each.text() for each in self.children])
+        return self.known_text
 
     def texts(self) -> list[str]:
         return [child.strip() for child in self.children if isinstance(child, str)]
 
-    def names(self) -> str:
-        return f"{self.attrs.get('class', '')} {self.attrs.get('id', '')}"
+    def parts(self) -> list[Node]:
+        """The children that are elements with text."""
+        return [child for child in self.children if isinstance(child, Node) and child.size]
 
-    @property
-    def prose(self) -> int:
-        return self.size - self.linked
+    def walk(self) -> Iterator[Node]:
+        """This element and all within it, in the page's order."""
+        stack: list[Node | str] = [self]
+        while stack:
+            node = stack.pop()
+            if isinstance(node, Node):
+                yield node
+                stack += node.children[::-1]
+
+    def glance(self) -> list[Node]:
+        return list(islice(self.walk(), GLANCE))
+
+    def lineage(self) -> Iterator[Node]:
+        """This element and those around it, outwards."""
+        node = self
+        while node:
+            yield node
+            node = node.parent
+
+    def previous(self) -> Node:
+        """The nearest earlier sibling with text, or an empty node."""
+        earlier = self.parent.children[max(0, self.index - GLANCE) : self.index]
+        return next((each for each in reversed(earlier) if isinstance(each, Node) and each.size), Node("", {}, []))
+
+    def following(self) -> list[Node]:
+        return [each for each in self.parent.children[self.index + 1 : self.index + GLANCE] if isinstance(each, Node)]
+
+    def anchors_within(self) -> list[str]:
+        return [name for each in self.walk() for name in each.anchors]
+
+    def mark(self, marks: int) -> None:
+        self.marks |= marks
+        for each in self.lineage():
+            each.holds |= marks
+
+    def refill(self, children: Sequence[Node | str], size: int = 0, prose: int = 0) -> None:
+        """Replace what it holds, and keep the totals right."""
+        self.children = list(children)
+        lost_size = self.size - size
+        lost_prose = self.prose - prose
+        for each in self.lineage():
+            lost_prose = min(lost_prose, each.prose)  # a link around it did not count its text as prose
+            each.size -= lost_size
+            each.prose -= lost_prose
+            each.known_text = None
 
 
-HOLDS_BLOCK, HOLDS_HEADING, HOLDS_H1, HOLDS_PRE, HOLDS_TABLE = 1, 2, 4, 8, 16
-HOLDS_MAIN, HOLDS_ARTICLE, HOLDS_STORY = 32, 64, 128  # the ways in which a page marks its own content
-STORY_NAME = re.compile(r"(?:article|blog|entry|post|story)[-_]*(?:body|content|text)(?![\w-])", re.I)
-TAG_FLAGS = {
-    **dict.fromkeys(BLOCKS, HOLDS_BLOCK),
-    **dict.fromkeys(HEADINGS, HOLDS_BLOCK | HOLDS_HEADING),
-    "h1": HOLDS_BLOCK | HOLDS_HEADING | HOLDS_H1,
-    "main": HOLDS_BLOCK | HOLDS_MAIN,
-    "pre": HOLDS_BLOCK | HOLDS_PRE,
-    "table": HOLDS_BLOCK | HOLDS_TABLE,
-}
-
-
-def link_size(link: Node) -> int:
-    """A card or a whole sentence that is a link is partly content, and a URL that is spelt out is wholly so."""
-    if link.children and isinstance(first := link.children[0], str) and first.startswith("http"):
-        return 0
-    return link.size // 2 if link.holds else min(link.size, 100)
-
-
-def content_flags(node: Node) -> int:
-    get = node.attrs.get
-    story = STORY_NAME.search(get("itemprop") or get("class", ""))
-    return HOLDS_MAIN * (get("role") == "main") | HOLDS_ARTICLE * (node.tag == "article") | HOLDS_STORY * bool(story)
-
-
-@dataclass
-class Tree:
-    """A parsed page, and what its unseen elements say about it."""
-
-    root: Node
-    bytes: int
-    meta: dict[str, str] = field(default_factory=dict)  # by the <meta>'s name, or by "<tag>" for other elements
-    records: list[Json] = field(default_factory=list)  # the things that it describes in JSON-LD
-    controlled: set[str] = field(default_factory=set)  # the ids that a tab or a toggle reveals
-
-    def add_records(self, script: str) -> None:
-        with suppress(ValueError, RecursionError):
-            for item in as_list(json.loads(script, strict=False)):
-                graph = as_list(item.get("@graph", item)) if isinstance(item, dict) else []
-                self.records += [record for record in graph if isinstance(record, dict)]
+def link_prose(link: Node) -> int:
+    """A card or a whole sentence that is a link is partly content. A URL spelt out, or a name in code, is wholly so."""
+    first = link.children[0]
+    if link.parent.tag == "code" or (isinstance(first, str) and first.startswith("http")):
+        return link.size
+    return link.size // 2 if link.holds & BLOCK else max(0, link.size - LABEL_CHARS)
 
 
 class Builder:
-    """A parser target. lxml's own tree loses deep pages silently, and takes quadratic time over attributes."""
+    """A parser target. lxml's own tree is no faster, loses deep pages, and takes quadratic time over attributes."""
 
-    def __init__(self, tree: Tree, max_open: int) -> None:
-        self.tree, self.node, self.max_open = tree, tree.root, max_open
-        self.ancestors: list[Node] = []
-        self.skipping = 0  # how deep we are in an element that is of no use
-        self.unclosed: Counter[Node] = Counter()  # the end tags to come for descendants that were closed early
+    def __init__(self, nodes: list[Node], unseen: frozenset[str], source: bytes) -> None:
+        self.nodes = nodes
+        self.unseen = unseen
+        self.max_ended_early = MAX_PARSER_STEPS * 3 // len(source)  # a tag takes three bytes
+        self.node = nodes[0]
+        self.depth = 0
+        self.ended_early = 0  # elements whose end tags are still to come
 
     def start(self, tag: str, attrs: Mapping[str, str]) -> None:
-        if self.skipping or (tag in UNSEEN and not self.is_telling(tag, attrs)):
-            self.skipping += 1
-            if self.skipping > self.max_open:
-                raise Failure(TOO_DEEP)
-            return
-        if len(self.ancestors) > MAX_DEPTH:
+        if self.depth > MAX_DEPTH:
             self.unwind()
-        self.ancestors.append(self.node)
-        self.node = Node(tag, attrs if type(attrs) is dict else NO_ATTRS, [])
-        if "aria-controls" in self.node.attrs:
-            self.tree.controlled.update(attrs["aria-controls"].split())
+        self.depth += 1
+        parent = self.node
+        marks = TAG_MARKS.get(tag, 0)
+        self.node = node = Node(tag, attrs or NO_ATTRS, [], parent, len(parent.children), marks, marks)
+        parent.children.append(node)
+        self.nodes.append(node)
+
+    def unwind(self) -> None:
+        while self.depth > UNWOUND_DEPTH:
+            self.end("")
+            self.ended_early += 1
+        if self.ended_early > self.max_ended_early:
+            raise Failure("its HTML is nested too deeply to read; try another source")
 
     def data(self, text: str) -> None:
-        if self.skipping:
-            return
         node = self.node
         if size := len(text.strip()):
             node.size += size
-        elif node.holds and isinstance(last := node.children[-1], Node) and last.holds and node.tag != "pre":
+            node.prose += size
+        elif node.children and isinstance(last := node.children[-1], Node) and last.holds & BLOCK:
             return  # the indentation between blocks, which every later walk would step over
         node.children.append(text)
 
-    def end(self, tag: str) -> None:
-        if self.skipping:
-            self.skipping -= 1
-            return
+    def end(self, _tag: str) -> None:
         node = self.node
-        if self.unclosed and self.unclosed[node]:
-            self.unclosed[node] -= 1
-            node.children.append(Node("br", NO_ATTRS, []) if tag in BLOCKS else "")
+        if self.ended_early and self.depth == UNWOUND_DEPTH:
+            self.ended_early -= 1
+            node.children.append(" ")
             return
-        self.node = parent = self.ancestors.pop()
-        if node.tag in TELLING and not self.note(node):
-            return
-        if node.holds and node.tag == "p":  # libxml2 leaves a <p> open at <section>, <nav> and their like
-            node.tag = "div"
-        elif node.tag == "code" and (node.holds == HOLDS_BLOCK or "pre" in node.attrs.get("style", "")):
-            node.tag = "pre" if node.holds or "\n" in node.text().strip() else "code"
-        node.holds |= TAG_FLAGS.get(node.tag, 0)
-        if size := node.size:
+        self.depth -= 1
+        parent = self.node = node.parent
+        if node.tag in self.unseen and "shadowrootmode" not in node.attrs:
+            node.label = node.text()
+            node.children = []
+            node.known_text = None
+            node.size = node.prose = 0
+            node.holds = node.marks = node.marks & GRAPHIC
+        elif node.size:
             if node.tag == "a" and "href" in node.attrs:
-                node.linked = link_size(node)
-            elif size > LITTLE_TEXT and node.holds:
-                node.holds |= content_flags(node)
-            parent.size += size
-            parent.linked += node.linked
+                node.prose = link_prose(node)
+            parent.size += node.size
+            parent.prose += node.prose
         parent.holds |= node.holds
-        parent.branches = True
-        parent.children.append(node)
-
-    def unwind(self) -> None:
-        closed = 0
-        while len(self.ancestors) > MAX_DEPTH * 3 // 4:
-            closed += 1 + self.unclosed.pop(self.node, 0)
-            self.end("")
-        self.unclosed[self.node] += closed
-        if self.unclosed[self.node] > self.max_open:
-            raise Failure(TOO_DEEP)
-
-    def is_within(self, tag: str) -> bool:
-        return any(each.tag == tag for each in (self.node, *self.ancestors))
-
-    def is_telling(self, tag: str, attrs: Mapping[str, str]) -> bool:
-        """Take what an unseen element's attributes say about the page. True if its text matters too."""
-        get = attrs.get
-        if tag == "meta":
-            name = (get("property") or get("name") or get("itemprop") or get("http-equiv") or "").lower()
-            if name != "refresh" or not self.is_within("noscript"):
-                self.tree.meta.setdefault(name, get("content", ""))
-        elif "href" in attrs and (tag == "base" or get("rel") == "canonical"):
-            self.tree.meta.setdefault(f"<{tag}>", attrs["href"])
-        elif tag == "input" and get("type") == "checkbox" and "disabled" in attrs and self.node.tag == "li":
-            self.data("[x] " if "checked" in attrs else "[ ] ")
-        elif tag == "svg" and "aria-label" in attrs:
-            self.node.children.append(Node("span", attrs, []))
-        elif tag == "script":
-            return get("type", "").startswith(("application/ld+json", "math/tex"))
-        return tag == "title" or (tag == "template" and "shadowrootmode" in attrs)
-
-    def note(self, node: Node) -> bool:
-        """Take what an element's text says about the page. True if the element is content too."""
-        if node.tag == "time":
-            if "ublished" in str(node.attrs) or self.is_within("article"):
-                self.tree.meta.setdefault("<time>", node.attrs.get("datetime", ""))
-        elif node.tag == "title":
-            self.tree.meta.setdefault("<title>", node.text())
-        elif "json" in node.attrs["type"]:
-            self.tree.add_records(node.text())
-        else:  # MathJax 2 keeps its TeX in scripts
-            node.tag, node.attrs = "math", {"alttext": node.text()}
-        return node.tag in ("time", "math")
 
     def close(self) -> None:
-        self.unclosed.clear()
-        self.skipping = 0
-        while self.ancestors:
+        self.ended_early = 0
+        while self.depth:
             self.end("")
-        del self.tree, self.node  # the parser keeps us in a cycle, which would hold the page until a collection
+        del self.nodes, self.node  # the parser keeps us in a cycle, which would hold the page too
 
 
-def as_list(value: Json) -> list[Json]:
-    return value if isinstance(value, list) else [value] if value else []
-
-
-def parse_html(html: str) -> Tree:
+@contextmanager
+def parsed(html: str, unseen: frozenset[str] = UNSEEN) -> Iterator[list[Node]]:
+    """A page's elements in order, the root first. They are unlinked afterwards, so that they are freed at once."""
     # libxml2 closes every open element at </body>, which browsers ignore.
-    source = html.encode("utf-8", "replace").replace(b"</body>", b"").replace(b"</html>", b"")
-    tree = Tree(Node("html", NO_ATTRS, []), len(source))
-    builder: Any = Builder(tree, max_open=MAX_PARSER_STEPS // (source.count(b"<") + 1) + MAX_DEPTH)
-    etree.fromstring(source or b" ", etree.HTMLParser(encoding="utf-8", huge_tree=True, target=builder))
-    return tree
+    source = re.sub(rb"</(?:body|html)>", b"", html.encode("utf-8", "replace")) or b" "
+    nodes = [Node("", NO_ATTRS, [])]
+    builder: Any = Builder(nodes, unseen, source)
+    try:
+        etree.fromstring(source, etree.HTMLParser(encoding="utf-8", huge_tree=True, target=builder))
+        yield nodes
+    finally:
+        for node in nodes:
+            node.parent = NO_NODE
+
+
+def find_anchors(nodes: list[Node]) -> dict[str, Node]:
+    """The element that each fragment names. As in a browser, an id comes before a name, and the first one counts."""
+    named = [(node.attrs["id"], node) for node in nodes if "id" in node.attrs]
+    named += [(node.attrs["name"], node) for node in nodes if node.tag == "a" and "name" in node.attrs]
+    for name, node in named:
+        node.anchors = (*node.anchors, name)
+    return dict(reversed(named))
+
+
+def id_marks(node: Node) -> int:
+    """An id made from a title tells the topic, not the kind: <section id="cookies"> is about cookies."""
+    name = node.attrs["id"][:LABEL_CHARS]
+    marks = name_marks(name) & ~(HIDDEN | FORMULA | CODE)
+    if not marks or node.marks & HEADING or node.tag == "dt":
+        return 0
+    title = next((each.text()[:SIGN_CHARS] for each in node.parts()[:4] if each.marks & HEADING), "")
+    words = set(name_words(name))
+    is_section = len(words) > 2 or not node.linked or "section" in node.tag + node.get("class")
+    return 0 if title and is_section and len(words.difference(name_words(title))) < 2 else marks
+
+
+def read_attributes(node: Node) -> None:
+    attrs = node.attrs
+    for name in attrs:
+        if name in SIGN_ATTRIBUTES:
+            node.marks |= attribute_marks(name, attrs[name][:SIGN_CHARS])
+    if "id" in attrs:
+        node.marks |= id_marks(node)
+
+
+def survey(node: Node, is_chrome: Callable[[Node], bool]) -> None:
+    """Mark the elements within by their attributes. That is slow, so chrome is dropped as it is met, and not read."""
+    for child in node.children:
+        if isinstance(child, str) or not (child.size or child.holds or child.label):
+            continue
+        if child.attrs:
+            read_attributes(child)
+        if child.size < LITTLE_TEXT:
+            child.marks &= ~(ARTICLE | STORY)
+        if child.marks & (CHROME | CONSENT) and is_chrome(child):
+            drop([child])
+        else:
+            survey(child, is_chrome)
+        child.holds |= child.marks
+        node.holds |= child.holds
+
+
+def pick(node: Node, marks: int, rule: Callable[[Node], object] = bool, *, inline: bool = False) -> list[Node]:
+    """The outermost elements within that have one of the marks and meet the rule. Only `inline` looks into lines."""
+    picked = []
+    for child in node.children:
+        if isinstance(child, str) or not child.holds & marks:
+            continue
+        if child.marks & marks and rule(child):
+            picked.append(child)
+        elif inline or (child.holds & BLOCK and child.tag not in ("p", "pre")):
+            picked += pick(child, marks, rule, inline=inline)
+    return picked
+
+
+def is_footnote(node: Node) -> bool:
+    """The note itself, and not its mark or the link back."""
+    return bool(node.marks & FOOTNOTE) and node.size > 8
+
+
+def drop(nodes: Iterable[Node]) -> None:
+    """Empty these elements of all but their footnotes. A place within a line, or with no text, can still be reached."""
+    for node in nodes:
+        if is_footnote(node):
+            continue
+        is_block = node.holds & BLOCK
+        node.anchors = () if is_block and node.size else node.anchors_within()
+        notes = pick(node, FOOTNOTE, is_footnote, inline=True)
+        node.label = node.text() if node.marks & WIDGET and not is_block else ""
+        node.refill(notes, sum(note.size for note in notes), sum(note.prose for note in notes))
+        node.tag = "div" if is_block else "span"
+        node.attrs = NO_ATTRS
+        node.marks = is_block
+        node.holds &= BLOCK | FOOTNOTE
+
+
+# --- What a page states about itself ---
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a page states about itself, as plain text."""
+
+    title: str = ""
+    author: str = ""
+    published: str = ""
+    price: str = ""
+    next_page: str = ""
+
+
+def json_ld_records(scripts: Iterable[str]) -> list[Json]:
+    records = []
+    for script in scripts:
+        with suppress(ValueError, RecursionError):
+            for item in dicts(json.loads(script, strict=False)):
+                records += dicts(item.get("@graph", item))
+    return records
+
+
+def dicts(value: Json) -> list[Json]:
+    return [item for item in as_list(value) if isinstance(item, dict)]
+
+
+def of_type(records: list[Json], pattern: str) -> list[Json]:
+    return [record for record in records if re.search(pattern, str(record.get("@type")))]
+
+
+def stated(value: Json) -> str:
+    """The text of a JSON-LD value, which may be a name, a thing with a name, or a list of either."""
+    names = (item.get("name") if isinstance(item, dict) else item for item in as_list(value))
+    return ", ".join(one_line(unescape(str(name))) for name in names if isinstance(name, str | int | float))
+
+
+def is_statement(node: Node) -> bool:
+    if node.tag == "time":
+        return "ublished" in str(node.attrs) or any(each.tag == "article" for each in node.lineage())
+    return "ld+json" in node.get("type") if node.tag == "script" else node.parent.tag != "svg"
+
+
+class Statements:
+    """A page's JSON-LD, and the values in its tags: by a <meta>'s name, an itemprop, a link's "rel=", or a "<tag>"."""
+
+    def __init__(self, nodes: Sequence[Node], scripts: Iterable[str] = ()) -> None:
+        self.values: dict[str, list[str]] = defaultdict(list)
+        for node in nodes:
+            attrs = node.attrs
+            if node.tag == "meta" or "itemprop" in attrs:
+                name = node.get("property", "name", "itemprop", "http-equiv").lower()
+                if name != "refresh" or node.parent.tag != "noscript":
+                    self.values[name].append(node.get("content", "href", "datetime") or node.text()[:SIGN_CHARS])
+            if "rel" in attrs:
+                for relation in attrs["rel"].lower().split():
+                    self.values[f"rel={relation}"].append(attrs.get("href", ""))
+            if node.tag in STATING_TAGS and is_statement(node):
+                self.values[f"<{node.tag}>"].append(node.label or node.get("href", "datetime"))
+        self.records = json_ld_records([*scripts, *self.values["<script>"]])
+
+    def all(self, names: str) -> list[str]:
+        """The values of these tags or, for a name after @, of that field in the records that describe the page."""
+        found = []
+        for name in names.split():
+            if name.startswith("@"):
+                found += [stated(each.get(name[1:])) for each in of_type(self.records, "^(?!.*(?:Review|Comment))")]
+            else:
+                found += map(one_line, self.values[name])
+        return list(filter(None, found))
+
+    def first(self, names: str) -> str:
+        return next(iter(self.all(names)), "")
+
+    @cached_property
+    def is_article(self) -> bool:
+        return bool(of_type(self.records, "Article|BlogPosting")) or self.first("og:type") == "article"
+
+    def facts(self) -> Facts:
+        authors = (name for name in self.all("author @author article:author dc.creator") if "://" not in name)
+        published = short_date(self.first(PUBLISHED_NAMES))
+        updated = short_date(self.first("article:modified_time @dateModified"))
+        if published and updated[:7] > published[:7]:  # in a later month
+            published += f" (updated {updated})"
+        return Facts(self.first("<title> og:title"), next(authors, ""), published, self.price())
+
+    def price(self) -> str:
+        """Only where the page describes one product: the prices in a list belong to none of them."""
+        products = of_type(self.records + held_in(self.records, "mainEntity"), "Product")
+        products = of_type(products, "ProductGroup") or products
+        if len({stated(product.get("name")) for product in products} - {""}) > 1:
+            return ""
+        offers = held_in(products + held_in(products, "hasVariant"), "offers")
+        tagged = {
+            "price": self.first("product:price:amount og:price:amount"),
+            "priceCurrency": self.first("product:price:currency og:price:currency pricecurrency"),
+            "availability": self.first("product:availability og:availability availability"),
+        }
+        if not tagged["price"] and len(set(self.values["price"])) == 1:
+            tagged["price"] = self.first("price")
+        return price_of(offers) or price_of([tagged])
+
+
+STATING_TAGS = word_set("base script time title")
+PUBLISHED_NAMES = "article:published_time @datePublished datepublished citation_date dc.date date <time>"
+AMOUNT = re.compile(r"\d{1,12}(?:\.\d+)?")
+
+
+def held_in(records: list[Json], name: str) -> list[Json]:
+    return [item for record in records for item in dicts(record.get(name))]
+
+
+def amount_of(value: Json) -> float:
+    """Schema.org asks for 1299.50, but shops also write $1,299.50 and 1.299,50. Zero if it is no single amount."""
+    digits = re.sub(r"^\D+|[^\d.,-]", "", stated(value)[:LABEL_CHARS])
+    digits = re.sub(r"[.,](?=\d{3}[.,])|,(?=\d{3}$)", "", digits).replace(",", ".")
+    return float(digits) if AMOUNT.fullmatch(digits) else 0
+
+
+def price_of(offers: list[Json]) -> str:
+    """The range of prices for the thing when new, in the first currency named."""
+    offers = [each for each in offers if not re.search("Used|Refurb|Damaged", str(each.get("itemCondition")))] or offers
+    priced = [each for each in offers if each.keys() & {"price", "lowPrice"}]
+    priced = priced or [each for each in held_in(offers, "priceSpecification") if "priceType" not in each]
+    currencies = [stated(each.get("priceCurrency")) for each in priced]
+    amounts = {
+        amount_of(offer.get(name))
+        for offer, currency in zip(priced, currencies, strict=True)
+        for name in ("price", "lowPrice", "highPrice")
+        if currency == currencies[0]
+    } - {0}
+    if not amounts:
+        return ""
+    span = " to ".join(f"{amount:.2f}" for amount in sorted({min(amounts), max(amounts)}))
+    states = [" ".join(name_words(stated(each.get("availability")).rpartition("/")[2])) for each in offers]
+    state = "in stock" if {"in stock", "instock"}.intersection(states) else states[0]
+    return f"{span} {currencies[0]}".strip() + (f", {state}" if state else "")
+
+
+def json_ld_facts(scripts: Iterable[str]) -> Facts:
+    """What these JSON-LD texts state about their page."""
+    return Statements([], scripts).facts()
+
+
+NUMBERED_PAGE = re.compile(r"(?:page|paged|pg|seite|start|offset)[=/_-]?\d|[/,_-]\d\d?(?:\.\w+|/)?$", re.I)
+REFRESH = re.compile(r"""([0-5]?)(?:\.\d*)? ?[;,] ?(?:url ?= ?)?["']?(.+?)["']?""", re.I)
+
+
+def next_page(statements: Statements, root: Node, base: str) -> str:
+    """On a post, rel=next leads to the next post unless it names a page by its number."""
+    is_post = statements.is_article or root.holds & STORY
+    for reference in statements.all("rel=next")[:GLANCE]:
+        url = absolute(base, reference)
+        if url.startswith("http") and not reference.startswith("#") and (NUMBERED_PAGE.search(url) or not is_post):
+            return link_target(url)
+    return ""
+
+
+def refresh_target(statements: Statements, root: Node, base: str) -> str:
+    """Where a <meta refresh> sends the reader at once. A later one is a reload or a time-out."""
+    match = REFRESH.fullmatch(statements.first("refresh")[:MAX_URL_CHARS])
+    if not match or (number(match[1], 0) > 1 and root.prose > LITTLE_TEXT * 3):
+        return ""
+    target = absolute(base, match[2]).partition("#")[0]
+    return target if target.startswith("http") else ""
+
+
+# --- Mending: what a style sheet or a script would have made of the markup ---
+
+TEX_ATTRIBUTES = ("alttext", "data-latex", "data-math", "data-tex")
+DELIMITED_TEX = re.compile(r"\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\$\$?([^$]+)\$\$?")
+TYPESET_CLASS = re.compile(r"\bkatex(?!-(?:error|eq))|\bMathJax")
+MAX_FORMULA_CHARS = 5000
+MATHML_FORMS = {
+    "mfrac": r"\frac{0}{1}",
+    "mover": r"\overset{1}{0}",
+    "mroot": r"\sqrt[{1}]{0}",
+    "msub": "{0}_{1}",
+    "msubsup": "{0}_{1}^{2}",
+    "msup": "{0}^{1}",
+    "munder": r"\underset{1}{0}",
+    "munderover": "{0}_{1}^{2}",
+}
+MATHML_SEPARATORS = {"mfenced": ",", "mtable": r" \\ ", "mtr": " & "}
+MATHML_UNSHOWN = word_set("annotation annotation-xml mphantom")
+MATHML_UNSPELT = word_set(
+    "apply menclose mlongdiv mmultiscripts mstack"
+)  # their parts in a row would be another formula
+
+
+def spelt_as_tex(node: Node) -> str:
+    parts = [spelt_as_tex(each) for each in node.children if isinstance(each, Node) and each.tag not in MATHML_UNSHOWN]
+    form = MATHML_FORMS.get(node.tag)
+    if re.fullmatch(r"0[.0]*[a-z]*", node.get("linethickness")):  # as in a binomial
+        form = r"{{{0} \atop {1}}}"
+    if form and len(re.findall(r"\{\d", form)) == len(parts):
+        return form.format(*(f"{{{part}}}" for part in parts))
+    text = MATHML_SEPARATORS.get(node.tag, "").join(parts) if parts else re.sub(r"(?=[{}])", r"\\", node.text().strip())
+    if node.tag == "mfenced":
+        return node.attrs.get("open", "(") + text + node.attrs.get("close", ")")
+    return rf"\sqrt{{{text}}}" if node.tag == "msqrt" else text
+
+
+def is_typeset(node: Node) -> bool:
+    """Its text is glyphs in the order of their drawing, if it has any."""
+    return node.tag in ("math", "mjx-container") or bool(TYPESET_CLASS.search(node.get("class")))
+
+
+def is_formula(node: Node) -> bool:
+    if node.tag == "img":
+        return bool(node.get("alt")) and node.get("aria-hidden") != "true"
+    if node.tag == "script" or node.get(*TEX_ATTRIBUTES):
+        return True
+    if node.size > MAX_FORMULA_CHARS or node.holds & (HEADING | PRE):
+        return node.tag == "math"
+    return is_typeset(node) or bool(DELIMITED_TEX.fullmatch(one_line(node.text())))
+
+
+def formula_tex(node: Node) -> str:
+    """A formula's own TeX, wherever the page keeps it, or else its MathML spelt as TeX."""
+    inner = list(node.walk())
+    math = next((each for each in inner if each.tag == "math"), node)
+    sources = [node.get(*TEX_ATTRIBUTES, "alt"), node.label, math.get(*TEX_ATTRIBUTES)]
+    sources += [each.text() for each in inner if "tex" in each.get("encoding").lower()]
+    if source := one_line(next(filter(None, sources), "")):
+        return re.sub(r"^\{\\(?:display|text)style (.*)\}$", r"\1", source)
+    if math.tag == "math" and MATHML_UNSPELT.isdisjoint(each.tag for each in inner):
+        return spelt_as_tex(math)
+    return node.text() if DELIMITED_TEX.fullmatch(one_line(node.text())) else ""
+
+
+def mend_formula(node: Node) -> None:
+    if "MathJax" in node.get("class") and any(each.tag == "script" for each in node.following()[:2]):
+        drop([node])  # MathJax 2 keeps the source in that script
+        return
+    tex = one_line(formula_tex(node))
+    if match := DELIMITED_TEX.fullmatch(tex):
+        tex = match[1] or match[2]
+    text = f"${tex.strip()}$" if tex else "[formula]"
+    node.anchors = node.anchors_within()
+    node.refill([Node("math", NO_ATTRS, [text], size=len(text))], len(text), len(text))
+    node.tag = "div" if node.marks & BLOCK else "span"
+    node.marks &= BLOCK | HIDDEN | REVEALED
+    node.holds = node.marks
+    node.label = ""
+
+
+def mend_lines(node: Node) -> None:
+    """Make code of what is styled as code, and keep the line breaks of other text that the page shows them in."""
+    text = node.text().strip()
+    if node.marks & CODE or "\n  " in text:
+        node.tag = "pre"
+        node.mark(BLOCK | PRE)
+        return
+    for each in list(node.walk()):
+        each.children = list(chain.from_iterable(map(broken_lines, each.children)))
+
+
+def broken_lines(child: Node | str) -> list[Node | str]:
+    if isinstance(child, Node):
+        return [child]
+    return [Node("br", NO_ATTRS, []) if piece == "\n" else piece for piece in re.split("(\n)", child)]
+
+
+def has_lines(node: Node) -> bool:
+    """Whether an element that keeps its white space has several lines, and is no <pre> nor a wrapper of one."""
+    if node.holds & (PRE | HEADING | TABLE) or node.tag not in ("code", "div", "p", "span"):
+        return False
+    if node.holds & BLOCK and any(part.holds & BLOCK for part in node.parts()):
+        return node.tag == "code"
+    is_inline_code = node.tag == "code" and "pre" not in node.get("style", "class")
+    return not is_inline_code and "\n" in node.text().strip()
+
+
+CODE_LANGUAGE = re.compile(r"\b(?:(?:language|lang|highlight(?:-source)?)-|brush: ?|sourceCode )([\w+#]+)")
+NO_LANGUAGES = word_set("default en none plaintext sourceCode")
+LANGUAGE_CHARS = 16
+
+
+def mend_language(code: Node) -> None:
+    """Find the language on the code or a wrapper of it, or in a label above it, which is then no text of its own."""
+    wrappers = list(takewhile(lambda each: each.size < code.size * 2 + LABEL_CHARS, islice(code.lineage(), 6)))
+    wrappers = [each for each in wrappers if each.parent]
+    names = " ".join(
+        f"lang-{each.get('data-language', 'data-lang')}. {each.get('class')}" for each in code.parts()[:2] + wrappers
+    )
+    match = CODE_LANGUAGE.search(f"{names} lang-{code.get('lang')}")
+    language = match[1] if match else ""
+    for label in map(Node.previous, wrappers[:3]):
+        if 0 < label.size < LANGUAGE_CHARS and label.tag in ("div", "span"):
+            word = label.text().strip().lower()
+            if word == language.lower() or (word.isalnum() and any("lang" in n.get("class") for n in label.glance())):
+                language = language or word
+                drop([label])
+    code.label = "" if language in NO_LANGUAGES else language
+
+
+TAB_TAGS = word_set("a button label li")
+
+
+def tab_panels(strip: Node, tabs: list[Node], ids: Mapping[str, Node]) -> list[Node]:
+    """The panels that the tabs name, or else as many blocks as there are tabs, right after them."""
+    targets = [next(filter(None, (each.get("aria-controls", "href") for each in tab.glance())), "") for tab in tabs]
+    panels = [ids[name] for target in targets if (name := target.removeprefix("#")) in ids]
+    if len(set(panels)) == len(tabs):
+        return panels
+    if strip.linked and not targets[-1].startswith("#"):
+        return []  # a menu that is styled as tabs
+    for holder in islice(strip.lineage(), 3):
+        after = [each for each in holder.following() if each.holds & BLOCK] if holder.parent else []
+        within = [
+            each for first in after[:1] for each in first.children if isinstance(each, Node) and each.holds & BLOCK
+        ]
+        for panels in (after, within):
+            panels = [each for each in panels if each.get("role") == "tabpanel"] or panels
+            if len(panels) == len(tabs):
+                return panels
+    return []
+
+
+def is_tab_strip(node: Node) -> bool:
+    return 0 < node.size < LITTLE_TEXT and all(tab.tag in TAB_TAGS or tab.get("role") == "tab" for tab in node.parts())
+
+
+def mend_tabs(strip: Node, ids: Mapping[str, Node]) -> None:
+    """Move each label to its panel."""
+    tabs = strip.parts()
+    for tab, panel in zip(tabs, tab_panels(strip, tabs, ids), strict=False):
+        label = one_line(tab.text())
+        if panel.size and not panel.text().lstrip().startswith(label + "\n"):
+            panel.label = label
+            panel.mark(REVEALED | BLOCK)
+        drop([tab])
+
+
+def mark_footnote(raised: Node, ids: Mapping[str, Node]) -> None:
+    """What a raised mark links to is a footnote."""
+    for link in (raised.parent, *raised.parts()):
+        note = ids.get(link.get("href").removeprefix("#"))
+        if note and not note.holds & (HEADING | FOOTNOTE):
+            note.mark(FOOTNOTE)
+
+
+def relate(nodes: list[Node], ids: Mapping[str, Node]) -> None:
+    """Note what elements say about each other."""
+    for node in nodes:
+        if "aria-controls" in node.attrs:
+            for name in ids.keys() & node.attrs["aria-controls"].split():
+                ids[name].marks |= REVEALED
+        elif node.tag == "sup":
+            mark_footnote(node, ids)
+        elif node.tag == "source":  # of a video, which is written without its children
+            node.parent.attrs = {**node.attrs, **node.parent.attrs}
+        elif node.tag == "p" and any(part.holds & BLOCK for part in node.parts()):
+            node.tag = "div"  # libxml2 leaves a <p> open at <section>, <nav> and their like
+        if node.attrs.get("role") == "main" and node.size > LITTLE_TEXT:
+            node.mark(MAIN)
+
+
+def mend(root: Node, ids: Mapping[str, Node]) -> None:
+    for formula in pick(root, FORMULA, is_formula, inline=True):
+        mend_formula(formula)
+    for node in pick(root, PRE | CODE | KEEPS_LINES, lambda each: each.marks & PRE or has_lines(each), inline=True):
+        if not node.marks & PRE:
+            mend_lines(node)
+        if node.marks & PRE:
+            mend_language(node)
+    for strip in pick(root, TABS, is_tab_strip):
+        mend_tabs(strip, ids)
 
 
 # --- Selecting the main content ---
 
-CHROME_TAGS = word_set("dialog footer nav")
-CLUTTER_TAGS = word_set("aside form noscript")  # but in threads, where they hold posts and authors
-CHROME_ROLES = word_set("""
-    alertdialog banner complementary contentinfo dialog listbox menu menubar navigation radiogroup search toolbar
-    tooltip""")
-# The words of an element's class and id, by how far they can be trusted.
-CONSENT_WORDS = word_set("consent cookie cookies gdpr onetrust")
-CHROME_WORDS = CONSENT_WORDS | {"footer", "modal"}
-CLUTTER_WORDS = word_set("""
-    advert advertisement bio breadcrumb breadcrumbs colophon copyright dialog disclaimer facets flyout legal lightbox
-    login masthead megamenu minicart newsletter offcanvas optin popover popup reactions respond sharing sidebar
-    signup skip sponsored subscribe topbar""")
-LINKED_CLUTTER_WORDS = word_set("""
-    nav pager pagination popular recommendations recommended related sidenav similar submenu subnav trending""")
-POST_CLUTTER_WORDS = word_set("signature")
-SMALL_CLUTTER_WORDS = word_set("""
-    actions ad ads btn button chat controls cta drawer dropdown feedback filter filters likes menu navbar
-    navigation print promo share social tags toc tools tooltip""")
-BIOGRAPHY_WORDS = word_set("author")
-COMMENT_WORDS = word_set("comment commentlist comments disqus reviews")
-PROFILE_WORDS = word_set("author poster postprofile profile user userinfo")
-REVEALED_WORDS = word_set("""
-    accordion answer collapse collapsible expandable faq mathml spoiler tab tabpanel tabs toggle""")
-# Whole class names, and what they make of an element. The last hides it only if no screen size shows it again.
-CLASS_KINDS = {
-    "widget": r"sr-only|visually-?hidden|screen-reader-text|headerlink|mw-editsection|[\w-]*copy-?(?:btn|button|code)",
-    "typeset formula": r"katex-html|MathJax(?:_\w+)?",
-    "gutter": r"[\w-]*(?:line-?(?:nos?|nums?|numbers?)(?:div|-rows)?|gutter)|lnt?",
-    "hidden": r"hidden|d-none",
-}
-CLASS_KIND = re.compile(rf"(?<!\S)(?:({')|('.join(CLASS_KINDS.values())}))(?!\S)")
-HIDING_STYLE = re.compile(r"(?:^|;)\s*(?:display\s*:\s*none|visibility\s*:\s*hidden|left\s*:\s*-\d{4})", re.I)
-# Classes that tell a state, a style or a topic, not what the element is: has-sidebar, md:top-nav, tag-cookies.
-DESCRIBING_CLASS = re.compile(r"(?<!\S)(?:\S*[\[:]|(?:has|with|no|is|not|tag|category)[-_]|\S+-(?:with|has|no)-)\S*")
+TEXT_BLOCKS = word_set("blockquote dd dl dt h1 h2 h3 h4 h5 h6 li ol p pre table tbody td th tr ul")
 AUTHOR_MARK = re.compile(r"user|author|member|profil|poster|byline|/u/|/[@~]|/people/", re.I)
-CONTENT_ASIDE = re.compile(
-    r"note|admonition|callout|caution|danger|warning|tip|ingredient|recipe|summary|infobox", re.I
-)
 THREAD_URL = re.compile(r"forum|communit|discuss|thread|topic(?!s)|/t/|/questions/|/comments/|/item\?")
-TEXT_BLOCKS = HEADINGS | word_set("blockquote dd dl dt li ol p pre table tbody td th tr ul")
-NEVER_TWINS = TEXT_BLOCKS - {"ul"}
-
-Rule = Callable[[Node, Node, Node | None], object]  # whether to drop a node, given its parent and the sibling before it
-
-
-@lru_cache(maxsize=4096)
-def name_words(name: str) -> frozenset[str]:
-    return frozenset(map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", DESCRIBING_CLASS.sub("", name))))
+PRICE = re.compile(r"[$€£¥]\s?\d|\d\s?[€円]")
+LINE_NUMBERS = re.compile(r"[\d\s]+")
+LINE_CHARS = 200  # a title, a question, or the line that signs a post
+BOX_CHARS = 1500  # a card or a box beside the text is no longer
 
 
-@lru_cache(maxsize=4096)
-def class_kind(name: str) -> str:
-    match = CLASS_KIND.search(name)
-    kind = list(CLASS_KINDS)[match.lastindex - 1] if match and match.lastindex else ""
-    return "" if kind == "hidden" and re.search(r":(?:block|flex|grid|inline|table)|d-\w\w-", name) else kind
+def in_sentence(node: Node) -> bool:
+    beside = node.parent.children[max(0, node.index - 2) : node.index + 3]
+    return node.parent.size - node.size > 8 and any(isinstance(each, str) and each.strip() for each in beside)
 
 
-def is_named(node: Node, words: frozenset[str]) -> bool:
-    attrs = node.attrs
-    if "class" in attrs and not words.isdisjoint(name_words(attrs["class"][:300])):
+def is_control(button: Node) -> bool:
+    """The titles of tabs and accordions are buttons too, and a sentence may name one."""
+    if button.parent.marks & HEADING:
+        return button.size < button.parent.size / 2
+    is_title = "aria-controls" in button.attrs or button.holds & HEADING or button.parent.marks & CALLOUT
+    return button.size < LINE_CHARS and not (is_title or button.text().rstrip().endswith("?") or in_sentence(button))
+
+
+def is_revealed(node: Node, root: Node) -> bool:
+    """Whether people get to see a hidden element: a tab, an accordion's panel, or a page that a script unveils."""
+    if node.marks & REVEALED or node.holds & MAIN or node.get("id").startswith("S:"):  # React streams pages so
         return True
-    if "id" not in attrs or words.isdisjoint(named := name_words(attrs["id"][:100])):
+    if node.holds & BLOCK and node.parent.marks & (REVEALED | CALLOUT) and node.parent.tag != "body":
+        return True
+    title = node.previous()
+    if title.tag != "p" and 0 < title.size < LINE_CHARS and node.parent.size == title.size + node.size:
+        return title.tag == "button" or "aria-expanded" in title.attrs or title.text().rstrip().endswith("?")
+    is_titled_elsewhere = root.holds & ~node.holds & TITLE
+    return node.prose > max(LITTLE_TEXT, root.prose * 0.7) and not is_titled_elsewhere
+
+
+def is_unseen(node: Node, root: Node) -> bool:
+    if node.marks & WIDGET and not node.holds & PRE and not ("font-size" in node.get("style") and node.holds & BLOCK):
+        return True
+    if node.marks & GUTTER and node.size and LINE_NUMBERS.fullmatch(node.text()):  # code itself may have this class
+        return "select" not in node.get("style") or any(each.marks & PRE for each in node.lineage())
+    if node.marks & HIDDEN:
+        return not is_revealed(node, root)
+    if node.tag == "noscript":  # a plea to turn scripts on, in any language, or markup that was escaped
+        return 0 < node.size < LITTLE_TEXT or node.text().lstrip().startswith("<")
+    return node.tag == "button" and is_control(node)
+
+
+def is_list(node: Node) -> bool:
+    parts = node.parts()
+    return node.tag in ("ul", "ol", "dl") or (node.tag == "div" and len(parts) == 1 and is_list(parts[0]))
+
+
+def is_prose(node: Node, least: int) -> bool:
+    return node.linked < node.size / 10 and (node.prose > least or node.tag in TEXT_BLOCKS)
+
+
+def is_statistic(line: Node) -> bool:
+    if line.linked or line.size > 60:
         return False
-    # An id made from a title tells the topic: <section id="cookies"> is about cookies.
-    firsts = (each for each in node.children[:9] if isinstance(each, Node))
-    title = next((each.text()[:200] for each in firsts if each.tag in HEADINGS), "")
-    is_section = len(named) > 2 or not node.linked or "section" in f"{node.tag} {attrs.get('class')}"
-    return node.tag not in HEADINGS | {"dt"} and not (title and is_section and len(named - name_words(title)) < 2)
+    return "name" not in line.get("class").lower() and all(each.tag != "time" for each in line.glance())
 
 
-def prune(node: Node, rule: Rule, dropped: list[Node], *, inline: bool = False) -> list[Node]:
-    """Drop the outermost elements that the rule picks, and keep the totals right."""
-    previous = None
-    for child in node.children:
-        if isinstance(child, str) or child.dropped:
-            continue
-        size, linked = child.size, child.linked
-        if (inline or size) and rule(child, node, previous):
-            child.dropped = True
-            dropped.append(child)
-            node.size, node.linked = node.size - size, node.linked - linked
-        elif child.branches and (inline or (size and child.holds and child.tag not in ("p", "pre"))):
-            prune(child, rule, dropped, inline=inline)
-            node.size, node.linked = node.size - size + child.size, node.linked - linked + child.linked
-        previous = child if size else previous
-    if node.linked > node.size or node.linked < 0:
-        node.linked = link_size(node)
-    return dropped
+def leads_away(node: Node) -> bool:
+    return any(each.tag == "a" and not each.attrs.get("href", "#").startswith("#") for each in node.glance())
 
 
-def recount(node: Node) -> Node:
-    kept = [recount(child) for child in node.elements()]
-    node.size = sum(map(len, node.texts())) + sum(n.size for n in kept)
-    node.linked = link_size(node) if node.tag == "a" else sum(child.linked for child in kept)
-    return node
+def is_teaser(card: Node) -> bool:
+    """Whether a heading within is a link to another page."""
+    links = [each for each in card.glance() if each.tag == "a" and not each.get("href").startswith("#")]
+    return any(
+        link.holds & HEADING or (link.parent.marks & HEADING and link.size > link.parent.prose) for link in links
+    )
 
 
 class Selector:
     """Finds a page's content by dropping what is not content, the surest rules first."""
 
-    def __init__(self, tree: Tree, url: str) -> None:
-        self.tree = tree
-        types = " ".join(str(record.get("@type")) for record in tree.records)
-        addresses = f"{url} {tree.meta.get('<link>')} {tree.meta.get('og:url')}"
-        self.is_thread = bool(re.search("DiscussionForumPosting|QAPage", types) or THREAD_URL.search(addresses))
-        self.has_subject = bool(re.search("Article|Posting|Product|Recipe", types) or tree.root.holds & HOLDS_STORY)
-        self.chrome_words = CHROME_WORDS - name_words(tree.meta.get("<title>", "")[:200])  # a recipe for cookies
-        named = CLUTTER_WORDS | POST_CLUTTER_WORDS if self.is_thread else CLUTTER_WORDS
-        self.clutter_words = {False: named, True: named | LINKED_CLUTTER_WORDS}  # by whether an element has links
-        self.total = tree.root.prose  # the prose that there was before the rule at work
-        self.passed = 0  # the prose in the paragraphs that the rule for teasers has seen
-        self.seen: set[str] = set()  # the texts of earlier posts
-        self.firsts: dict[tuple[str, int], Node] = {}  # the first block of each tag and size
+    def __init__(self, root: Node, statements: Statements, url: str) -> None:
+        self.root = root
+        addresses = " ".join([url, *statements.all("rel=canonical og:url")])
+        posts = of_type(statements.records, "DiscussionForumPosting|QAPage")
+        self.is_thread = bool(posts or THREAD_URL.search(addresses))
+        is_about_cookies = sign_marks(name_words(statements.first("<title>"))) & CONSENT
+        self.chrome = CHROME if is_about_cookies else CHROME | CONSENT
+        self.total = root.prose
+        self.statements = statements
 
-    def whole_page(self) -> Node:
-        prune(self.tree.root, self.unseen, [], inline=True)
-        return self.tree.root
-
-    def content(self) -> Node:
-        root = self.tree.root
-        prune(root, self.chrome, [])
-        prune(root, self.unseen, [], inline=True)
-        self.apply(root, self.clutter)
+    def select(self) -> None:
+        root = self.root
+        drop_unseen(root)
+        for contents in pick(root, CONTENTS, leads_away):  # there the links are the text
+            contents.refill(contents.children, contents.size, contents.size)
+            for each in contents.walk():
+                each.prose = each.size
+        self.total = root.prose
+        self.prune(pick(root, CLUTTER | LINKED_CLUTTER | SMALL_CLUTTER | PROFILE | BLOCK, self.is_clutter))
         if not self.is_thread:  # comments that dwarf the rest are the content, unless the page says what is
-            self.is_thread = not self.apply(root, self.comments, least=None if self.has_subject else root.prose * 0.2)
-        node = self.narrow(root)
+            comments = pick(root, COMMENTS, lambda each: each.holds & BLOCK and not self.is_wrapper(each, 1))
+            has_subject = of_type(self.statements.records, "Article|Posting|Product|Recipe") or root.holds & STORY
+            self.is_thread = not self.prune(comments, 0 if has_subject else 0.2)
+        self.narrow()
         if self.is_thread:
-            self.apply(node, self.member_statistics)
-            self.apply(node, self.repeated_quotes)
+            for card in pick(root, PROFILE, lambda each: each.holds & BLOCK and each.linked and each.size < 1000):
+                drop(pick(card, BLOCK, is_statistic))
+            drop(repeated_quotes(root))
         else:
-            self.apply(node, self.teasers, least=node.prose * 0.7)  # where they are more, the page is a list of them
-            if not node.holds & HOLDS_PRE:  # reference pages repeat themselves on purpose
-                self.apply(node, self.twins, least=node.prose * 0.4)
-        if node.linked < node.size / 4:
-            self.apply(node, self.links)
-        return node
+            self.prune(self.teasers(), 0.7)
+            if not root.holds & PRE:  # reference pages repeat themselves on purpose
+                self.prune(twins(root), 0.4)
+        if root.linked < root.size / 4:
+            self.prune(pick(root, BLOCK, self.is_links))
 
-    def apply(self, node: Node, rule: Rule, least: float | None = None) -> bool:
-        """Prune, but take it back if too little is left. True if it stands."""
-        self.total = node.prose
-        dropped = prune(node, rule, [])
-        if node.prose >= (min(LITTLE_TEXT, self.total * 0.3) if least is None else least):
-            return True
-        for each in dropped:
-            each.dropped = False
-        recount(node)
-        return False
+    def prune(self, nodes: list[Node], share: float = 0) -> bool:
+        """Drop these, unless less than that share of the prose would be left, or next to none. True if they go."""
+        total = self.root.prose
+        if total - sum(node.prose for node in nodes) < (total * share or min(LITTLE_TEXT, total * 0.3)):
+            return False
+        drop(nodes)
+        self.total = self.root.prose
+        return True
 
     def is_wrapper(self, node: Node, share: float) -> bool:
         """Whether an element holds too much of the page to be dropped for an unlucky name."""
-        return bool(node.holds & HOLDS_MAIN) or node.prose > self.total * (0.1 if node.holds & HOLDS_H1 else share)
-
-    def unseen(self, node: Node, parent: Node, previous: Node | None) -> bool:
-        attrs = node.attrs
-        kind = class_kind(attrs["class"][:300]) if "class" in attrs else ""
-        if kind == "widget":
-            return not node.holds & HOLDS_PRE
-        if kind == "typeset formula":  # its source stands beside it, or within it in MathJax 3
-            return node.tag != "mjx-container" and (previous is not None or "MathJax" in attrs["class"])
-        if kind == "gutter":  # some highlighters give the code itself this class
-            return re.fullmatch(r"[\d\s]+", node.text()) is not None
-        if "style" in attrs and not node.holds and re.search(r"font-size:\s*0(?![.\d])", attrs["style"]):
-            return bool(node.size)
-        if kind or "hidden" in attrs or ("style" in attrs and HIDING_STYLE.search(attrs["style"])):
-            return not self.is_revealed(node, parent, previous)
-        if node.tag == "button" and node.size < 200:  # but the titles of tabs and accordions are buttons too
-            titles = "aria-controls" in attrs or parent.tag in HEADINGS or node.holds & HOLDS_HEADING
-            return not (titles or node.text().rstrip().endswith("?") or in_sentence(node, parent))
-        return node.tag == "noscript" and node.size < LITTLE_TEXT  # a plea to turn scripts on, in any language
-
-    def is_revealed(self, node: Node, parent: Node, previous: Node | None) -> bool:
-        """Whether people get to see a hidden element: a tab, an accordion's panel, or a page that a script unveils."""
-        get = node.attrs.get
-        if get("hidden") == "until-found" or get("role") == "tabpanel" or get("id") in self.tree.controlled:
+        if node.holds & MAIN or node.tag in ("html", "body"):
             return True
-        if node.tag in ("html", "body") or node.holds & HOLDS_MAIN or get("id", "").startswith("S:"):  # React's stream
-            return True
-        if is_named(node, REVEALED_WORDS) or (node.holds and is_named(parent, REVEALED_WORDS)):
-            return True
-        if previous and previous.tag != "p" and previous.size < 200 and parent.size == previous.size + node.size:
-            return previous.tag == "button" or previous.text().rstrip().endswith("?")
-        titled_elsewhere = self.tree.root.holds & ~node.holds & HOLDS_H1
-        return node.prose > max(LITTLE_TEXT, self.total * 0.7) and not titled_elsewhere
+        return node.prose > self.total * (0.1 if node.holds & TITLE else share)
 
-    def chrome(self, node: Node, parent: Node, _previous: Node | None) -> bool:
-        if not node.holds or node.tag in ("html", "body") or parent.tag in ("blockquote", "figure"):
+    def is_chrome(self, node: Node) -> bool:
+        if not node.marks & self.chrome or node.holds & (BLOCK | PRE) != BLOCK:
             return False
-        if node.tag == "footer" and (parent.tag == "article" or self.signs_a_post(node)):
+        if node.parent.tag in ("blockquote", "figure"):
+            return False
+        if node.tag == "footer" and (node.parent.tag == "article" or self.signs_a_post(node)):
             return False  # it may name the author
-        marked = node.tag in CHROME_TAGS or node.attrs.get("role") in CHROME_ROLES or is_named(node, self.chrome_words)
-        if not marked or node.holds & HOLDS_PRE:
-            return False
-        may_wrap = node.prose > LITTLE_TEXT and not self.tree.root.holds & HOLDS_MAIN and node.tag != "footer"
-        return not self.is_wrapper(node, 0.7 if may_wrap and not is_named(node, CONSENT_WORDS) else 1)
+        may_wrap = node.prose > LITTLE_TEXT and not self.root.holds & MAIN and node.tag != "footer"
+        return not self.is_wrapper(node, 0.7 if may_wrap and not node.marks & CONSENT else 1)
 
-    def clutter(self, node: Node, parent: Node, _previous: Node | None) -> bool:
-        if (node.attrs is NO_ATTRS and node.tag in TEXT_BLOCKS) or node.tag in ("td", "th", "tr"):
+    def looks_like_clutter(self, node: Node) -> bool:
+        marks = node.marks
+        if marks & CLUTTER or (marks & LINKED_CLUTTER and node.linked):
+            return True
+        if node.holds & TITLE:
             return False
-        if node.holds & HOLDS_PRE or parent.tag in HEADINGS:
+        if marks & SMALL_CLUTTER and node.prose < LABEL_CHARS and not node.holds & TABLE and not marks & HEADING:
+            return True
+        if node.tag == "header":
+            return node.linked > max(LABEL_CHARS, node.prose)
+        if self.is_thread:  # forms and asides hold posts and their authors
+            return "signature" in node.get("class")
+        if marks & PROFILE and "author" in node.get("class").lower():
+            return LABEL_CHARS < node.size < BOX_CHARS
+        if node.tag == "form":
+            return not (node.size < BOX_CHARS and PRICE.search(node.text()))
+        return node.tag == "noscript" or (node.tag == "aside" and node.linked > 0 and not marks & CALLOUT)
+
+    def is_clutter(self, node: Node) -> bool:
+        if not self.looks_like_clutter(node) or node.tag in ("td", "th", "tr") or node.parent.marks & HEADING:
             return False
-        untitled, small = not node.holds & HOLDS_H1, node.prose < 100 and not node.holds & HOLDS_TABLE
-        marked = (
-            (node.tag in CLUTTER_TAGS and not self.is_thread and not tells_something(node))
-            or (node.tag == "header" and untitled and node.linked > max(100, node.size / 2))
-            or (node.size < 100 and node.attrs.get("aria-hidden") == "true")
-            or (node.size < 3 and "avatar" in node.names())
-            or is_named(node, self.clutter_words[node.linked > 0])
-            or (100 < node.size < 1500 and untitled and not self.is_thread and is_named(node, BIOGRAPHY_WORDS))
-            or (small and untitled and is_named(node, SMALL_CLUTTER_WORDS))
-        )
-        if not marked or self.is_wrapper(node, 0.5) or (node.size > 2 and self.signs_a_post(node)):
+        if node.tag == "noscript" and not node.size:
             return False
-        return bool(node.holds) or not in_sentence(node, parent)
+        if node.holds & PRE or self.is_wrapper(node, 0.5) or (node.size > 2 and self.signs_a_post(node)):
+            return False
+        return bool(node.holds & BLOCK) or not in_sentence(node)
 
     def signs_a_post(self, node: Node) -> bool:
-        if not self.is_thread or node.size > 200:
+        if not self.is_thread or node.size > LINE_CHARS:
             return False
-        links = [each for each in (node, *node.descendants()) if each.tag == "a"]
-        return any(AUTHOR_MARK.search(f"{node.names()} {link.names()} {link.attrs.get('href')}") for link in links)
+        links = [f"{each.get('class')} {each.get('href')}" for each in node.glance() if each.tag == "a"]
+        return any(AUTHOR_MARK.search(f"{node.get('class')} {link}"[:SIGN_CHARS]) for link in links)
 
-    def comments(self, node: Node, _parent: Node, _previous: Node | None) -> bool:
-        return bool(node.holds) and is_named(node, COMMENT_WORDS) and not self.is_wrapper(node, 1)
-
-    def repeated_quotes(self, node: Node, parent: Node, _previous: Node | None) -> bool:
-        """A long quote of an earlier post says nothing new."""
-        if node.tag == "blockquote" and node.size > 150 and "quote" in (node.names() + parent.names()).lower():
-            texts = [text for each in (node, *node.descendants()) for text in each.texts()]
-            return sum(len(text) for text in texts if text in self.seen) > node.size * 0.7
-        self.seen.update(node.texts())
-        return False
-
-    def member_statistics(self, node: Node, parent: Node, _previous: Node | None) -> bool:
-        """Of the card beside a post, only the linked name and the date matter."""
-        if node.holds and node.linked and node.size < 1000 and is_named(node, PROFILE_WORDS):
-            prune(node, lambda line, *_: line.holds and not line.linked and is_statistic(line), [])
-        return False
-
-    def teasers(self, node: Node, _parent: Node, _previous: Node | None) -> bool:
+    def teasers(self) -> list[Node]:
         """Cards that lead to other pages, once the text is mostly over. Before that they are part of it."""
-        self.passed += node.prose if node.tag == "p" else 0
-        if self.passed < self.total / 4 or not node.holds & HOLDS_HEADING or node.holds & HOLDS_H1:
-            return False
-        cards = [child for child in node.elements() if child.holds & HOLDS_HEADING and child.size < 500]
-        return len(cards) > 1 and sum(card.size for card in cards if is_teaser(card)) > node.size * 0.7
+        passed = 0
 
-    def twins(self, node: Node, parent: Node, previous: Node | None) -> bool:
-        """Layouts for other screens, and carousels, hold the same block again. Under a new heading it is meant."""
-        if not node.holds or not 100 < node.size < min(parent.size, 50_000) or node.tag in NEVER_TWINS:
-            return False
-        first = self.firsts.setdefault((node.tag, node.size), node)
-        return first is not node and not (previous and previous.tag in HEADINGS) and first.words() == node.words()
+        def is_teasers(node: Node) -> bool:
+            nonlocal passed
+            if node.tag == "p":
+                passed += node.prose
+            if passed < self.root.prose / 4 or not node.holds & HEADING or node.holds & TITLE:
+                return False
+            cards = [part for part in node.parts() if part.holds & HEADING and part.size < 500]
+            return len(cards) > 1 and sum(card.size for card in cards if is_teaser(card)) > node.size * 0.7
 
-    def links(self, node: Node, parent: Node, previous: Node | None) -> bool:
-        if node.linked <= node.size * 0.65 or not node.holds or node.holds & (HOLDS_H1 | HOLDS_PRE | HOLDS_TABLE):
-            return False
-        if self.signs_a_post(node) or (self.is_thread and node.size < 200 and node.prose > 8):  # or is a short post
-            return False
-        if previous and is_list(node) and (previous.tag in HEADINGS or (previous.tag == "p" and node.tag != "div")):
-            return False  # the text leads up to it
-        return node.size < parent.size and (is_list(node) or node.tag not in TEXT_BLOCKS)
+        return pick(self.root, BLOCK, is_teasers)
 
-    def narrow(self, node: Node) -> Node:
+    def is_links(self, node: Node) -> bool:
+        if node.linked <= node.size * 0.65 or node.holds & (TITLE | PRE | TABLE) or node.size == node.parent.size:
+            return False
+        if self.signs_a_post(node) or (self.is_thread and node.size < LINE_CHARS and node.prose > 8):  # a short post
+            return False
+        if not is_list(node):
+            return node.tag not in TEXT_BLOCKS
+        lead = node.previous()
+        return not (node.parent.tag in ("li", "dd") or lead.marks & HEADING or (lead.tag == "p" and node.tag != "div"))
+
+    def narrow(self) -> None:
         """Descend while one child holds most of the text. Within the page's own part, prose beside it comes along."""
-        before: list[Node] = []
-        after: list[Node] = []
+        node = self.root
         within = False
-        while children := [child for child in node.elements() if child.holds]:
-            best = max(children, key=lambda child: child.prose)
-            if best.tag in TEXT_BLOCKS or best.prose <= node.prose * self.share_needed(node, best, children):
+        has_lead = False
+        doomed: list[Node] = []
+        while blocks := [part for part in node.parts() if part.holds & BLOCK]:
+            best = max(blocks, key=lambda block: block.prose)
+            if best.tag in TEXT_BLOCKS or best.prose <= node.prose * self.share_needed(best, blocks):
                 break
-            at, within = children.index(best), within or node.tag in ("article", "main")
+            at = blocks.index(best)
+            within = within or node.tag in ("article", "main")
+            kept = [best]
             # Posts and chapters may have an <h1> of their own, which doesn't make the one before it clutter.
-            passes_title = (within or self.is_thread) and (before or any(c.holds & HOLDS_H1 for c in children[:at]))
-            if passes_title or not best.holds & HOLDS_H1:
-                titled = within or bool(before or node.holds & HOLDS_H1)
-                before += [each for each in children[:at] if self.leads_in(each, titled)]
+            passes_title = (within or self.is_thread) and (has_lead or any(c.holds & TITLE for c in blocks[:at]))
+            if passes_title or not best.holds & TITLE:
+                titled = within or has_lead or bool(node.holds & TITLE)
+                kept += [each for each in blocks[:at] if self.leads_in(each, titled)]
+                has_lead = has_lead or len(kept) > 1
             if within:
-                after[:0] = [each for each in children[at + 1 :] if is_prose(each, 200)]
+                kept += [each for each in blocks[at + 1 :] if is_prose(each, 200)]
+            keep = set(kept)
+            doomed += [each for each in node.children if isinstance(each, Node) and each not in keep]
+            node.children = ["" if isinstance(each, str) else each for each in node.children]
             node = best
-        parts = [*before, node, *after]
-        whole = Node("div", NO_ATTRS, [*parts])
-        whole.size, whole.linked, whole.holds = sum(p.size for p in parts), sum(p.linked for p in parts), node.holds
-        return whole
+        drop(doomed)
 
     def leads_in(self, node: Node, titled: bool) -> bool:
         """Whether what stands before the bulk of the text is its title, its lead, or a thread's opening post."""
         opens_thread = self.is_thread and node.prose > (40 if titled else LITTLE_TEXT)
-        return bool(node.holds & HOLDS_H1) or opens_thread or (titled and is_prose(node, 40))
+        return bool(node.holds & TITLE) or opens_thread or (titled and is_prose(node, 40))
 
-    def share_needed(self, parent: Node, best: Node, siblings: list[Node]) -> float:
+    def share_needed(self, best: Node, siblings: list[Node]) -> float:
         """What the page itself marks as its content needs less of the text to be believed."""
-        if best.holds & HOLDS_MAIN:
+        parent = best.parent
+        if best.holds & MAIN:
             return 0.2
-        kin = [each for each in siblings if each.size and each.attrs.get("class") == best.attrs.get("class")]
+        kin = [each for each in siblings if each.get("class") == best.get("class")]
         if parent.size < LITTLE_TEXT or parent.linked > parent.size * 0.8 or (self.is_thread and len(kin) > 1):
             return 1
-        for flag in () if self.is_thread else (HOLDS_ARTICLE, HOLDS_STORY):
-            if best.holds & flag and sum(bool(each.holds & flag) for each in siblings) == 1:
+        for mark in () if self.is_thread else (ARTICLE, STORY):
+            if [each for each in siblings if each.holds & mark] == [best]:
                 return 0.5
         text_beside = any(each.tag in TEXT_BLOCKS and each.tag != "h1" and each.prose for each in siblings)
         if text_beside or parent.tag == "figure" or any(parent.texts()):
@@ -1145,51 +1704,47 @@ class Selector:
         return 0.94 if len(kin) > 1 else 0.88  # beside its own kind, it is one part of several
 
 
-def tells_something(node: Node) -> bool:
-    """A note, a box of facts with no links, or an order form with its price."""
-    if node.tag == "form":
-        return node.size < 1000 and bool(re.search(r"[$€£¥]\s?\d|\d\s?[€円]", node.text()))
-    return node.tag == "aside" and (not node.linked or bool(CONTENT_ASIDE.search(str(node.attrs))))
+def drop_unseen(root: Node) -> None:
+    drop(pick(root, HIDDEN | WIDGET | GUTTER | CONTROL, partial(is_unseen, root=root), inline=True))
 
 
-def is_list(node: Node) -> bool:
-    children = node.elements()
-    return node.tag in ("ul", "ol", "dl") or (node.tag == "div" and len(children) == 1 and is_list(children[0]))
+def repeated_quotes(root: Node) -> list[Node]:
+    """A long quote of an earlier post says nothing new."""
+    seen: set[str] = set()
+    quotes = []
+    for node in root.walk():
+        is_quote = node.tag == "blockquote" and "quote" in (node.get("class") + node.parent.get("class")).lower()
+        if is_quote and node.size > 150:
+            texts = [text for each in node.glance() for text in each.texts()]
+            if sum(len(text) for text in texts if text in seen) > node.size * 0.7:
+                quotes.append(node)
+        seen.update(node.texts())
+    return quotes
 
 
-def is_prose(node: Node, least: int) -> bool:
-    return node.linked < node.size / 10 and (node.prose > least or node.tag in TEXT_BLOCKS)
+def twins(root: Node) -> list[Node]:
+    """Layouts for other screens, and carousels, hold the same block again. Under a new heading it is meant."""
+    firsts: dict[tuple[str, int], Node] = {}
+
+    def is_twin(node: Node) -> bool:
+        if not LABEL_CHARS < node.size < min(node.parent.size, 50_000) or (
+            node.tag in TEXT_BLOCKS and node.tag != "ul"
+        ):
+            return False
+        first = firsts.setdefault((node.tag, node.size), node)
+        return first is not node and not node.previous().marks & HEADING and first.text().split() == node.text().split()
+
+    return pick(root, BLOCK, is_twin)
 
 
-def in_sentence(node: Node, parent: Node) -> bool:
-    return parent.size - node.size > 8 and any(isinstance(each, str) and each.strip() for each in parent.children[:9])
-
-
-def is_statistic(line: Node) -> bool:
-    named = "name" in line.names().lower() or any(each.tag == "time" for each in line.descendants())
-    return line.size < 60 and not named
-
-
-def is_teaser(card: Node) -> bool:
-    """Whether a heading within is a link to another page."""
-    inner = [card, *card.descendants()]
-    links = [each for each in inner if each.tag == "a" and not each.attrs.get("href", "#").startswith("#")]
-    headings = [each for each in inner if each.tag in HEADINGS and each.linked > each.size * 0.7]
-    return any(link.holds & HOLDS_HEADING for link in links) or any(
-        each in links for heading in headings for each in heading.descendants()
-    )
-
-
-# --- Writing CommonMark ---
+# --- Text as CommonMark ---
 
 # Until a line is finished, our own markup stands between NULs, which libxml2 never yields, so that only the page's
 # text is escaped.
 BREAK = "\0<br>\0"
-EMPHASIS = {"b": "**", "strong": "**", "i": "*", "em": "*", "del": "~~", "s": "~~", "strike": "~~"}
 EMPHASIZED = re.compile(r"\0(\*\*?|~~)\0(.*?)\0\1\0")
 RAISED_BEFORE_DIGIT = re.compile(r"\0([\^_])([^\0(]+)\0(?=\d)")  # 2^(3)4 is not 2^34
 FRACTION = re.compile(r"\0\^(\d+)\0[/⁄]\0\\_(\d+)\0")  # a superscript, a slash and a subscript
-INVISIBLE = re.compile("[\x01-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\U000e0000-\U000e007f]")
 LOOKS_INLINE = re.compile(
     r"""[\\`*_<&\]~](?:
         (?<=\\)(?![^\W_]|\s) | (?<=`) | (?<=\*)(?:(?<!\s\*)|(?!\s)) | (?<=_)(?<![^\W_]_)(?<!__)_*(?=\S) | (?<=~)(?=~)
@@ -1199,19 +1754,15 @@ LOOKS_INLINE = re.compile(
 LOOKS_LIKE_BLOCK = re.compile(
     r"(?:\d{1,9}(?=[.)](?: |$))|(?=#{1,6}(?: |$)|>|[-+*](?: |$)|[-=_*|: ]+$(?<![|:])|[-|: ]{3,}$|\[[^\]]{1,999}\]:))"
 )
-CODE_LANGUAGE = re.compile(r"\b(?:(?:language|lang|highlight(?:-source)?)-|brush: ?|sourceCode )([\w+#]+)")
-SAYS_NOTHING = re.compile(r"\S*$|.*\.(?:png|jpe?g|gif|webp|svg)$|.*\b(?:logo|icon|avatar|thumbnail)\b", re.I | re.A)
-MATHML = {
-    "msup": "{0}^{1}", "msub": "{0}_{1}", "msubsup": "{0}_{1}^{2}", "mover": "{0}^{1}", "munder": "{0}_{1}",
-    "munderover": "{0}_{1}^{2}", "mfrac": r"\frac{0}{1}", "msqrt": r"\sqrt{0}", "mroot": r"\sqrt[{1}]{0}",
-}  # fmt: skip
-MAX_INDENTS = 12  # lists and quotes within each other
-MAX_SPANNED_COLUMNS = 64
-
-
-def one_line(text: str) -> str:
-    text = " ".join(text.split())
-    return text if text.isprintable() else " ".join(INVISIBLE.sub("", text).split())
+# TeX that a page leaves in its text for a script to typeset. Each form ends at the next delimiter of its kind.
+TEX_IN_TEXT = re.compile(
+    r"""(?<!\\)( \\\( (?:[^\\\0]|\\[^()\0])++ \\\) | \\\[ (?:[^\\\0]|\\[^\[\]\0])++ \\\] | \$\$ [^$\0]++ \$\$
+        | \$ (?=[^$\0]*[\\^{]) [^\s$\0] [^$\0]*+ (?<!\s) \$ (?!\d)
+        | \\begin\{ (?:[^\\\0]|\\(?!begin|end)[^\0])++ \\end\{[\w*]+\} )""",
+    re.X,
+)
+UNSAFE_IN_URL = re.compile(r"[\s<>\\|`\x00-\x1f()]")
+BALANCED = re.compile(r"[^()]*+(?:\([^()]*+\)[^()]*+)*+")
 
 
 def escape_inline(text: str) -> str:
@@ -1228,42 +1779,19 @@ def literal(text: str) -> str:
     return escape_block(escape_inline(one_line(text)))
 
 
-def settle_emphasis(match: re.Match[str]) -> str:
-    """Where CommonMark would show the marks as text, drop them. Struck text needs them, and gets spaces instead."""
-    before, after = match.string[match.start() - 1 : match.start()], match.string[match.end() : match.end() + 1]
-    edges = ((before, match[2][:1]), (after, match[2][-1:]))
-    sound = all(inner.isalnum() or not (outer.isalnum() or outer == "\0") for outer, inner in edges)
-    return match[0] if sound else f" {match[0]} " if match[1] == "~~" else match[2]
+def tex_markup(tex: str) -> str:
+    """TeX is not escaped, but it ignores spaces, and those keep it from holding a tag or a link."""
+    return "\0" + re.sub(r"(?<=<)(?=[A-Za-z/!?])|(?<=\])(?=\()", " ", tex).replace("`", "‘") + "\0"
 
 
-def finish_lines(marked: str) -> list[str]:
-    """Inline content as lines of Markdown, one for each <br>."""
-    marked = one_line(marked)
-    if "\0" not in marked:
-        return [escape_inline(marked)]
-    lines = []
-    for line in marked.split(BREAK):
-        for mark in ("**", "*", "~~"):
-            line = line.replace(f"\0{mark}\0\0{mark}\0", "")
-        line = RAISED_BEFORE_DIGIT.sub("\0\\1(\\2)\0", FRACTION.sub(r" \1/\2", line))
-        pieces = EMPHASIZED.sub(settle_emphasis, line).replace("!\0[", "\0\\![").split("\0")
-        pieces[::2] = map(escape_inline, pieces[::2])
-        lines.append("".join(pieces).strip())
-    return lines
-
-
-def wrap(opening: str, text: str, closing: str) -> str:
-    """Put markup around the text, inside the spaces and breaks at its ends."""
-    core = text.strip().removeprefix(BREAK).removesuffix(BREAK).strip()
-    if not one_line(core):
-        return text
-    before, _, after = text.partition(core)
-    return f"{before}\0{opening}\0{core.replace(BREAK, ' ')}\0{closing}\0{after}"
+def link_target(url: str) -> str:
+    """A URL that can neither end a Markdown link nor break out of it."""
+    return UNSAFE_IN_URL.sub(lambda match: quote(match[0], safe="()" if BALANCED.fullmatch(url) else ""), url)
 
 
 def backticks(code: str, least: int) -> str:
     """A run of backticks that the code does not hold."""
-    return "`" * max(least, max(map(len, re.findall("`+", code)), default=0) + 1)
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", code))])
 
 
 def fenced(code: str, language: str = "") -> str:
@@ -1271,444 +1799,223 @@ def fenced(code: str, language: str = "") -> str:
     return f"{fence}{language}\n{code}\n{fence}"
 
 
-def code_text(node: Node, pieces: list[str]) -> list[str]:
-    """Highlighters end lines with newlines, with <br>, with blocks, or only in their style sheet."""
-    after_line = False
-    for child in node.children:
-        if isinstance(child, str):
-            pieces.append(child)
-        elif child.tag == "br":
-            pieces.append("\n")
-        elif not child.dropped:
-            is_line = child.tag in ("div", "p", "li", "tr") or "line" in child.attrs.get("class", "").split()
-            if is_line and after_line and not pieces[-1].endswith("\n"):
-                pieces.append("\n")
-            size = len(pieces)
-            code_text(child, pieces)
-            if is_line and child.holds and (len(pieces) == size or not pieces[-1].endswith("\n")):
-                pieces.append("\n")
-            elif is_line and len(pieces) == size:
-                pieces.append("")
-            after_line = is_line
-    return pieces
+def settle_emphasis(match: re.Match[str]) -> str:
+    """Where CommonMark would show the marks as text, drop them. Struck text needs them, and gets spaces instead."""
+    before = match.string[match.start() - 1 : match.start()]
+    after = match.string[match.end() : match.end() + 1]
+    edges = ((before, match[2][:1]), (after, match[2][-1:]))
+    if all(inner.isalnum() or not (outer.isalnum() or outer == "\0") for outer, inner in edges):
+        return match[0]
+    return f" {match[0]} " if match[1] == "~~" else match[2]
 
 
-def tex(node: Node) -> str:
-    """A formula's own TeX if it carries any, or else its MathML spelt as TeX."""
-    if node.tag == "math":
-        sources = (each.text() for each in node.descendants() if "tex" in each.attrs.get("encoding", "").lower())
-        if source := one_line(node.attrs.get("alttext") or next(sources, "")):
-            return re.sub(r"^\{\\(?:display|text)style (.*)\}$", r"\1", source).strip()
-    parts = [tex(child) for child in node.elements() if not child.tag.startswith("annotation")]
-    parts = ["".join(parts)] if node.tag == "msqrt" else parts
-    if (form := MATHML.get(node.tag)) and form.count("{") == len(parts):
-        return form.format(*(f"{{{part}}}" for part in parts))
-    return {"mtable": r" \\ ", "mtr": " & "}.get(node.tag, "").join(parts) if parts else one_line(node.text())
+def escape_text(text: str) -> str:
+    if "\\" not in text and "$" not in text:
+        return escape_inline(text)
+    pieces = TEX_IN_TEXT.split(text)
+    pieces[::2] = map(escape_inline, pieces[::2])
+    pieces[1::2] = (tex_markup(tex).strip("\0") for tex in pieces[1::2])
+    return "".join(pieces)
 
 
-def typed_formula(node: Node) -> str:
-    """The TeX that a page leaves between delimiters for a script to typeset."""
-    if "math" not in node.attrs.get("class", "") or node.size > 5000:
-        return ""
-    source = re.fullmatch(r"\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\$\$?([^$]+)\$\$?", one_line(node.text()))
-    return f"\0${(source[1] or source[2]).strip()}$\0" if source else ""
+def finish_line(marked: str) -> str:
+    if "\0" not in marked:
+        return escape_text(marked).strip()
+    for mark in ("**", "*", "~~"):
+        marked = marked.replace(f"\0{mark}\0\0{mark}\0", "")
+    if "\0^" in marked or "\0_" in marked:
+        marked = RAISED_BEFORE_DIGIT.sub("\0\\1(\\2)\0", FRACTION.sub(r" \1/\2", marked))
+    pieces = EMPHASIZED.sub(settle_emphasis, marked).replace("!\0[", "\0\\![").split("\0")
+    pieces[::2] = map(escape_text, pieces[::2])
+    return "".join(pieces).strip()
 
 
-def number(value: str | None, default: int) -> int:
-    match = re.match(r"\s*(\d{1,9})", value or "")
-    return int(match[1]) if match else default
+def finish_lines(marked: str) -> list[str]:
+    """Inline content as lines of Markdown, one for each <br>."""
+    return list(map(finish_line, one_line(marked).split(BREAK)))
 
 
-def link_target(url: str) -> str:
-    """A URL that can neither end a Markdown link nor break out of it."""
-    unbalanced = "()" * (("(" in url or ")" in url) and not re.fullmatch(r"[^()]*(?:\([^()]*\)[^()]*)*", url))
-    return re.sub(rf"[\s<>\\|`\x00-\x1f{unbalanced}]", lambda match: quote(match[0]), url)
-
-
-def absolute(base: str, reference: str) -> str:
-    """The URL that a reference names, or nothing if it is malformed or is no address, like data: or javascript:."""
-    url = reference.strip()
-    if re.fullmatch(r"(?:/[\w%-][\w%.-]*)+/?", url) and (site := re.match(r"https?://[^/?#]+", base)):
-        url = site[0] + url  # the commonest kind, at a tenth of the cost
-    elif not url.startswith(("https://", "http://")):
-        try:
-            url = urljoin(base, re.sub(r"[\x00-\x1f]", "", url))
-        except ValueError:
-            return ""
-    return url if len(url) <= MAX_URL_CHARS and re.match(r"(?i:https?|ftp|mailto):|[^:/]*(?:/|$)", url) else ""
-
-
-def table_rows(node: Node, rows: list[list[Node]], strays: list[Node | str]) -> None:
-    """Sort a table into rows of cells, and the rest (captions, misplaced text), which browsers show above it."""
-    for child in sorted(node.children, key=lambda child: getattr(child, "tag", "") == "tfoot"):
-        if isinstance(child, str) or child.tag == "caption" or child.dropped:
-            strays.append(child)
-        elif child.tag in ("td", "th"):
-            rows[-1].append(child)
-        elif child.tag == "tr":
-            rows.append([])
-            table_rows(child, rows, strays)
-        elif child.holds:
-            table_rows(child, rows, strays)
-        else:
-            strays.append(child)
-
-
-def icon_label(node: Node) -> str:
-    """What a screen reader says for a cell that shows only a tick or a cross."""
-    label = node.attrs.get("alt") or node.attrs.get("aria-label") or node.attrs.get("title")
-    if icon := re.search(r"-(?:(check|tick)|times|xmark|cross)\b", node.names()) if node.tag != "td" else None:
-        label = label or ("✓" if icon[1] else "✗")
-    if label or class_kind(node.attrs.get("class", "")[:300]) == "widget":
-        return literal(label or node.text())[:100]
-    return next(filter(None, (icon_label(child) for child in node.children if isinstance(child, Node))), "")
-
-
-def is_layout(table: Node, rows: list[list[Node]]) -> bool:
-    cells = [cell for row in rows for cell in row]
-    if len(rows) < 2 or len(cells) == len(rows) or table.attrs.get("role") in ("presentation", "none"):
-        return True
-    if any(cell.holds & HOLDS_TABLE or (cell.holds & HOLDS_PRE and "\n" in cell.text().strip()) for cell in cells):
-        return True  # a Markdown cell can hold neither
-    headed = any(cell.tag == "th" for cell in cells)
-    return not headed and any(cell.size > 500 and (cell.holds & HOLDS_HEADING or cell.size > 1000) for cell in cells)
-
-
-def table_grid(rows: list[list[Node]], cell_text: Callable[[Node], str]) -> list[list[str]]:
-    """Put each cell in its column. A short cell is repeated down its rowspan, so that every row stands alone."""
-    grid: list[dict[int, str]] = []
-    spans: dict[int, tuple[int, str]] = {}  # column: the row that the span ends before, and its text
-    for index, row in enumerate(rows):
-        line = {column: text for column, (end, text) in spans.items() if end > index}
-        column = 0
-        for cell in row:
-            while column in line:
-                column += 1
-            line[column] = text = cell_text(cell)
-            width = max(1, min(number(cell.attrs.get("colspan"), 1), MAX_SPANNED_COLUMNS - column))
-            if "rowspan" in cell.attrs and column < MAX_SPANNED_COLUMNS:
-                end = index + (number(cell.attrs["rowspan"], 1) or len(rows))
-                spans |= dict.fromkeys(range(column, column + width), (end, ""))
-                spans[column] = (end, text if len(text) <= 100 else "")
-            column += width
-        grid.append({column: text for column, text in line.items() if text})
-    used = sorted(set().union(*grid))
-    return [[line.get(column, "") for column in used[: bisect_right(used, max(line))]] for line in grid if line]
-
-
-class Writer:
-    """Writes the elements that were not dropped. Each block method appends to `out`."""
-
-    def __init__(self, base_url: str, allowance: int) -> None:
-        self.base_url, self.allowance = base_url, allowance
-        self.level = 1  # of the last heading
-        self.indents = 0
-        self.language = ""  # named by a wrapper, for the code within
-
-    def spend(self, characters: int) -> None:
-        """Absolute links and spanned cells could turn a small page into gigabytes."""
-        self.allowance -= characters
-        if self.allowance < 0:
-            raise Failure("its links or tables expand to many times its size; try another source")
-
-    def address(self, reference: str) -> str:
-        self.spend(len(url := absolute(self.base_url, reference)))
-        return url
-
-    def blocks(self, node: Node, out: list[str]) -> list[str]:
-        run: list[Node | str] = []
-        for child in node.children:
-            if isinstance(child, str) or not child.holds:
-                run.append(child)
-                continue
-            if run:
-                self.paragraph(run, out)
-                run = []
-            if not child.dropped:
-                BLOCK_WRITERS.get(child.tag, Writer.container)(self, child, out)
-        self.paragraph(run, out)
-        return out
-
-    def container(self, node: Node, out: list[str]) -> None:
-        if formula := typed_formula(node):
-            out += finish_lines(formula)
-            return
-        outer = self.language
-        if node.holds & HOLDS_PRE and (named := CODE_LANGUAGE.search(node.names())) and len(node.elements()) < 4:
-            self.language = named[1]
-        self.blocks(node, out)
-        self.language = outer
-
-    def paragraph(self, run: list[Node | str], out: list[str]) -> None:
-        if not run or (marked := self.inline(run)).isspace():
-            return
-        text = "\n".join(map(escape_block, finish_lines(marked))).strip("\n\u200d")
-        if "\n" in text:
-            out += [part.replace("\n", "  \n") for part in re.split(r"\n\n+", text)]
-        elif text:
-            out.append(text)
-
-    def line(self, node: Node, separator: str = " ", within: str = "") -> str:
-        return separator.join(filter(None, finish_lines(self.inline(node.children, within))))
-
-    def heading(self, node: Node, out: list[str], level: int = 0) -> None:
-        if text := re.sub(r"(?<= )(?=#+$)", r"\\", self.line(node, within="*")):
-            self.level = level or int(node.tag[1])
-            out.append(f"{'#' * self.level} {text}")
-
-    def term(self, node: Node, out: list[str]) -> None:
-        if node.holds & (HOLDS_HEADING | HOLDS_PRE):
-            self.blocks(node, out)
-        else:
-            self.paragraph([Node("b", NO_ATTRS, node.children)], out)
-
-    def definitions(self, node: Node, out: list[str]) -> None:
-        """A term that links can point to, like a function's signature, is a heading."""
-        outer = self.level
-        for child in node.children:
-            if isinstance(child, Node) and child.tag == "dt" and "id" in child.attrs and not child.dropped:
-                self.heading(Node("dt", NO_ATTRS, [child.text()]), out, min(outer + 1, 6))
-            else:
-                self.blocks(Node("dl", NO_ATTRS, [child]), out)
-        self.level = outer
-
-    def card(self, node: Node, out: list[str]) -> None:
-        """Markdown cannot link blocks, so the link moves to the first heading or line within."""
-        inner = [each for each in node.descendants() if each.size and each.tag in BLOCKS]
-        titles = [each for each in inner if each.tag in HEADINGS]
-        titles += [each for each in inner if not any(child.holds for child in each.elements())]
-        if titles and not node.holds & HOLDS_PRE:
-            titles[0].children = [Node("a", node.attrs, titles[0].children)]
-        self.blocks(node, out)
-
-    def code(self, node: Node, out: list[str]) -> None:
-        if not (code := INVISIBLE.sub("", "".join(code_text(node, []))).strip("\n").rstrip()):
-            return
-        labels = " ".join(
-            f"lang-{each.attrs.get('data-language') or each.attrs.get('data-lang') or ''}. {each.names()}"
-            for each in (*node.elements()[:2], node)
-        )
-        labels += f" lang-{node.attrs.get('lang', '')}".removesuffix("en")
-        language = named[1] if (named := CODE_LANGUAGE.search(labels)) else self.language
-        out.append(fenced(code, "" if language in ("default", "none", "plaintext", "sourceCode") else language))
-
-    def indented(self, node: Node) -> list[str]:
-        self.indents += 1
-        blocks = self.blocks(node, [])
-        self.indents -= 1
-        return blocks
-
-    def quotation(self, node: Node, out: list[str]) -> None:
-        if self.indents >= MAX_INDENTS:
-            self.blocks(node, out)
-        elif text := "\n\n".join(self.indented(node)):
-            out.append("\n".join(f"> {line}" if line else ">" for line in text.split("\n")))
-
-    def listing(self, node: Node, out: list[str]) -> None:
-        if self.indents >= MAX_INDENTS or (node.tag != "ol" and node.holds & HOLDS_HEADING):
-            self.blocks(node, out)  # items with headings are sections, and belong in the outline
-            return
-        items, step = self.list_items(node), -1 if "reversed" in node.attrs else 1
-        count, lines = number(node.attrs.get("start"), 1 if step > 0 else len(items)), []
-        for blocks, item in items:
-            count = number(item.attrs.get("value"), count)
-            marker = f"{count}. " if node.tag == "ol" else "- "
-            if text := "".join(("\n" if block.startswith(("- ", "1. ")) else "\n\n") + block for block in blocks):
-                lines.append(marker + re.sub(r"\n(?!\n)", "\n" + " " * len(marker), text.lstrip("\n")))
-            count += step
-        if lines:
-            out.append("\n".join(lines))
-
-    def list_items(self, node: Node) -> list[tuple[list[str], Node]]:
-        """Each item's blocks. What stands between items, like a misplaced sublist, joins the item before it."""
-        items: list[tuple[list[str], Node]] = []
-        for child in node.children:
-            item = Node("p", NO_ATTRS, [child]) if isinstance(child, str) else child
-            if item.dropped or (isinstance(child, str) and child.isspace()):
-                continue
-            blocks = self.indented(item if item.tag == "li" else Node("", NO_ATTRS, [item]))
-            if items and item.tag in ("ul", "ol", "pre", "p"):
-                items[-1][0].extend(blocks)
-            elif blocks or item.tag == "li":
-                items.append((blocks, item))
-        return items
-
-    def table(self, node: Node, out: list[str]) -> None:
-        rows: list[list[Node]] = [[]]
-        strays: list[Node | str] = []
-        table_rows(node, rows, strays)
-        if is_layout(node, rows := [row for row in rows if row]):
-            self.blocks(node, out)
-            return
-        self.spend(len(rows) * min(MAX_SPANNED_COLUMNS, sum("rowspan" in cell.attrs for row in rows for cell in row)))
-        self.blocks(Node("", NO_ATTRS, strays), out)
-        if grid := table_grid(rows, lambda cell: (self.line(cell, "<br>") or icon_label(cell)).replace("|", "\\|")):
-            if rows[0][0].tag == "th" and rows[0][-1].tag == "td" and rows[1][0].tag == "th":
-                grid.insert(0, [])  # the headers run down the side
-            width = max(map(len, grid))
-            grid[:1] = [grid[0] + [""] * (width - len(grid[0])), ["---"] * width]
-            out.append("\n".join(f"| {' | '.join(row)} |" for row in grid))
-
-    def inline(self, children: list[Node | str], within: str = "") -> str:
-        """Mark up a run of text. `within` holds * inside emphasis and [ inside a link, which don't nest."""
-        pieces, after_element = [], False
-        for child in children:
-            if isinstance(child, str):
-                pieces.append(child)
-                after_element = False
-            elif not child.dropped and (text := self.element(child, within)):
-                if after_element and needs_space(pieces[-1], text):
-                    pieces.append(" ")
-                if text.startswith("\0_") and not (pieces and pieces[-1][-1:].isalnum()):
-                    text = f"\0\\{text[1:]}"  # this subscript's mark could open emphasis
-                pieces.append(text)
-                after_element = True
-        return "".join(pieces)
-
-    def element(self, node: Node, within: str) -> str:
-        if writer := INLINE_WRITERS.get(node.tag):
-            return writer(self, node, within)
-        if node.tag in BLOCKS:
-            return f"{BREAK}{self.inline(node.children, within)}{BREAK}"
-        return typed_formula(node) or self.inline(node.children, within)
-
-    def link(self, node: Node, within: str) -> str:
-        href, label = node.attrs.get("href", "#").strip(), self.inline(node.children, within + "[")
-        if href.startswith("#") and one_line(label) in PERMALINK_MARKS:
-            return ""
-        if href.startswith("#") or "[" in within or not (url := self.address(href)):
-            return label  # a link within the page would cost a whole URL and lead nowhere new
-        if label.strip() == url:
-            return label.replace(url, f"\0<{link_target(url)}>\0")
-        if "[" in label or "]" in label:
-            pieces = label.split("\0")
-            pieces[::2] = (re.sub(r"[\[\]]", "\0\\\\\\g<0>\0", piece) for piece in pieces[::2])
-            label = "\0".join(pieces)
-        return wrap("[", label, f"]({link_target(url)})")
-
-    def image(self, node: Node, _within: str) -> str:
-        alt, get = one_line(node.attrs.get("alt", ""))[:500], node.attrs.get
-        if not alt or get("aria-hidden") == "true":
-            return ""
-        if re.search(r"latex|\btex\b|\bmath\b", get("class", "")):
-            return f"\0${alt}$\0"
-        if "emoji" in get("class", ""):
-            return alt
-        if SAYS_NOTHING.match(alt) and (alt.isascii() or len(alt) < 4):
-            return ""
-        url = self.address(source) if (source := get("data-src") or get("src")) else ""
-        label = escape_inline(alt.replace("[", "(").replace("]", ")"))
-        return f"\0![{label}]({link_target(url)})\0" if url else ""
-
-    def emphasis(self, node: Node, within: str) -> str:
-        text, mark = self.inline(node.children, within + "*"), EMPHASIS[node.tag]
-        if mark != "~~" and "*" in within:
-            return text
-        return BREAK.join(wrap(mark, part, mark) for part in text.split(BREAK))
-
-    def code_span(self, node: Node, within: str) -> str:
-        if node.linked and "[" not in within and len(links := node.elements()) == 1 == len(node.children):
-            return self.link(Node("a", links[0].attrs, [Node("code", NO_ATTRS, links[0].children)]), within)
-        text = "".join(code_text(node, []))
-        if not (code := one_line(text)):
-            return text
-        fence, pad = backticks(code, 1), " " * (code[0] == "`" or code[-1] == "`")
-        return f"{' ' * text[0].isspace()}\0{fence}{pad}{code}{pad}{fence}\0{' ' * text[-1].isspace()}"
-
-    def raised(self, node: Node, within: str) -> str:
-        """Superscripts and subscripts, but for footnote marks, ordinals and signs, which read rightly as they are."""
-        marked, text = self.inline(node.children, within), one_line(node.text())
-        if re.fullmatch(r"\W*|st|nd|rd|th|TM|\[.*\]", text):
-            return marked
-        mark = "^" if node.tag == "sup" else "_"
-        return (
-            f"\0{mark}{text}\0"
-            if "\0" not in marked and re.fullmatch(r"[-−+]?\w+", text)
-            else wrap(f"{mark}(", marked, ")")
-        )
+def wrap(opening: str, text: str, closing: str) -> str:
+    """Put markup around the text, inside the spaces and breaks at its ends."""
+    core = text.strip().removeprefix(BREAK).removesuffix(BREAK).strip()
+    if not INVISIBLE.sub("", core).strip():
+        return text
+    before, _, after = text.partition(core)
+    return f"{before}\0{opening}\0{core.replace(BREAK, ' ')}\0{closing}\0{after}"
 
 
 def needs_space(left: str, right: str) -> bool:
     """Whether two elements that touch in the source are separate words, which style sheets would set apart."""
     if left[-2:] + right[:2] in (")\0\0[", "`\0\0`"):  # two links, or two pieces of code
         return True
-    return (
-        len(left) > 2
-        and (left[-1].islower() or left[-1].isdigit() or left[-1] in ".:)?!")
-        and (right[0].isupper() or right[0] in "$€£" or (right[0].isdigit() and left[-1].isalpha()))
-    )
+    last = left[-1]
+    first = right[0]
+    ends_word = len(left) > 2 and (last.islower() or last.isdigit() or last in ".:)?!")
+    return ends_word and (first.isupper() or first in "$€£" or (first.isdigit() and last.isalpha()))
 
 
-PERMALINK_MARKS = word_set("¶ # § 🔗 ↩ ↩︎ ↑ ^")
-BLOCK_WRITERS: dict[str, Callable[[Writer, Node, list[str]], None]] = {
-    **dict.fromkeys(HEADINGS, Writer.heading),
-    **dict.fromkeys(("ul", "ol", "menu"), Writer.listing),
-    **dict.fromkeys(("dt", "summary"), Writer.term),
-    "a": Writer.card,
-    "blockquote": Writer.quotation,
-    "dl": Writer.definitions,
-    "pre": Writer.code,
-    "table": Writer.table,
+# --- Code, lists, tables and pictures ---
+
+LINE_TAGS = word_set("div li p tr")
+DIFF_SIGNS = {ADDED: "+", REMOVED: "-"}
+
+
+class CodeText:
+    """Code as the page shows it. Highlighters end lines with newlines, <br>, blocks, or only in their style sheet."""
+
+    def __init__(self, node: Node) -> None:
+        self.pieces: list[str] = []
+        self.row = 0
+        self.anchors: list[tuple[str, int]] = []  # each with its row
+        self.read(node)
+        self.text = "".join(self.pieces)
+
+    def add(self, text: str) -> None:
+        self.pieces.append(text)
+        self.row += text.count("\n")
+
+    def end_line(self) -> None:
+        if self.pieces and not self.pieces[-1].endswith("\n"):
+            self.add("\n")
+
+    def read(self, node: Node) -> None:
+        after_line = False
+        for child in node.children:
+            if isinstance(child, str):
+                self.add(child)
+            elif child.tag == "br":
+                self.add("\n")
+            else:
+                is_line = child.tag in LINE_TAGS or "line" in child.attrs.get("class", "").split()
+                if is_line and (after_line or child.marks & BLOCK):
+                    self.end_line()
+                self.element(child, is_line)
+                after_line = is_line
+
+    def element(self, node: Node, is_line: bool) -> None:
+        self.anchors += zip(node.anchors, repeat(self.row))
+        sign = DIFF_SIGNS.get(node.marks & (ADDED | REMOVED))
+        if sign and (is_line or node.tag in ("ins", "del")) and not node.text().lstrip().startswith(sign):
+            self.add(sign)
+        count = len(self.pieces)
+        self.read(node)
+        if is_line and len(self.pieces) == count:
+            self.add("")  # an empty line is a line too
+        if is_line and node.holds & BLOCK:
+            self.end_line()
+
+
+LIST_STYLE = re.compile(r"(lower|upper)-?(alpha|latin|roman)")
+ROMAN_UNITS = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
+
+
+def item_marker(listing: Node, count: int) -> str:
+    """CommonMark counts only in digits, so a letter or a Roman numeral follows a bullet."""
+    if listing.tag != "ol":
+        return "- "
+    kind = listing.get("type")
+    if style := LIST_STYLE.search(f"{listing.get('style')} {listing.get('class')}"[:SIGN_CHARS]):
+        kind = "i" if style[2] == "roman" else "a"
+        kind = kind.upper() if style[1] == "upper" else kind
+    if kind in ("a", "A") and 0 < count <= 26:
+        return f"- {chr(ord(kind) + count - 1)}. "
+    if kind in ("i", "I") and 0 < count < 40:
+        numeral = "x" * (count // 10) + ROMAN_UNITS[count % 10]
+        return f"- {numeral.upper() if kind == 'I' else numeral}. "
+    return f"{max(count, 0)}. "
+
+
+def list_items(listing: Node) -> list[list[Node]]:
+    """What stands between items, like a misplaced sublist, joins the item before it."""
+    items: list[list[Node]] = []
+    for child in listing.children:
+        item = Node("span", NO_ATTRS, [child], size=len(child.strip())) if isinstance(child, str) else child
+        is_item = item.tag == "li" or (item.size and item.tag not in ("ol", "p", "pre", "ul"))
+        if is_item or (not items and (item.size or item.holds & GRAPHIC or item.anchors)):
+            items.append([item])
+        elif items:
+            items[-1].append(item)
+    return items
+
+
+MAX_SPANNED_COLUMNS = 64
+CELL_CHARS = 500  # a cell with more text than this, and a heading, is a column of the page
+
+
+def table_rows(node: Node, rows: list[list[Node]], strays: list[Node | str]) -> None:
+    """Sort a table into rows of cells, and the rest (captions, misplaced text), which browsers show above it."""
+    for child in sorted(node.children, key=lambda child: getattr(child, "tag", "") == "tfoot"):
+        if isinstance(child, str) or child.tag == "caption" or not child.holds & BLOCK:
+            strays.append(child)
+        elif child.tag in ("td", "th"):
+            rows[-1].append(child)
+        else:
+            if child.tag == "tr":
+                rows.append([])
+            table_rows(child, rows, strays)
+
+
+def is_layout(table: Node, rows: list[list[Node]]) -> bool:
+    cells = list(chain(*rows))
+    if len(rows) < 2 or len(cells) == len(rows) or table.get("role") in ("presentation", "none"):
+        return True
+    if any(cell.holds & TABLE or (cell.holds & PRE and "\n" in cell.text().strip()) for cell in cells):
+        return True  # a Markdown cell can hold neither
+    is_headed = any(cell.tag == "th" for cell in cells)
+    return not is_headed and any(cell.size > CELL_CHARS * (1 if cell.holds & HEADING else 2) for cell in cells)
+
+
+def table_grid(rows: list[list[tuple[Node, str]]]) -> list[list[str]]:
+    """Put each cell's text in its column. A short one is repeated down its rowspan, so that every row stands alone."""
+    grid: list[dict[int, str]] = []
+    spans: dict[int, tuple[int, str]] = {}  # by column: the row that the span ends before, and its text
+    for index, row in enumerate(rows):
+        line = {column: text for column, (end, text) in spans.items() if end > index}
+        column = 0
+        for cell, text in row:
+            while column in line:
+                column += 1
+            line[column] = text
+            width = max(1, min(number(cell.attrs.get("colspan"), 1), MAX_SPANNED_COLUMNS - column))
+            if "rowspan" in cell.attrs and column < MAX_SPANNED_COLUMNS:
+                end = index + (number(cell.attrs["rowspan"], 1) or len(rows))
+                spans |= dict.fromkeys(range(column, column + width), (end, ""))
+                spans[column] = (end, text if len(text) <= LABEL_CHARS else "")
+            column += width
+        grid.append({column: text for column, text in line.items() if text})
+    used = sorted(set().union(*grid))
+    return [[line.get(column, "") for column in used[: bisect_right(used, max(line, default=-1))]] for line in grid]
+
+
+ICON_NAMES = {
+    "✓": re.compile(r"(?<![a-z])(?:check|checkmark|tick|yes)\b"),
+    "✗": re.compile(r"(?<![a-z])(?:close|cross|times|xmark)\b|-x(?![\w-])"),
 }
-INLINE_WRITERS: dict[str, Callable[[Writer, Node, str], str]] = {
-    **dict.fromkeys(EMPHASIS, Writer.emphasis),
-    **dict.fromkeys(("code", "kbd", "pre", "samp", "tt"), Writer.code_span),
-    **dict.fromkeys(("sup", "sub"), Writer.raised),
-    "a": Writer.link,
-    "br": lambda writer, node, within: BREAK,
-    "img": Writer.image,
-    "math": lambda writer, node, within: f"\0${formula}$\0" if (formula := tex(node)) else "",
-    "q": lambda writer, node, within: f"“{writer.inline(node.children, within)}”",
-    "rt": lambda writer, node, within: f"({writer.inline(node.children, within)})",
-}
 
 
-# --- Pages ---
-
-# The JSON-LD that can stand in for a page that a script would fill: its types, and its fields in reading order.
-RECORD_TYPES = re.compile("Article|Posting|Recipe|Product|FAQPage|QAPage|HowTo|Event|Course")
-RECORD_FIELDS = (
-    *("headline", "name", "description", "articleBody", "text", "recipeIngredient", "recipeInstructions", "step"),
-    *("itemListElement", "mainEntity", "acceptedAnswer", "suggestedAnswer", "comment"),
-)
-
-
-def record_html(value: Json, depth: int = 0) -> str:
-    if isinstance(value, str):
-        lines = (f"<p>{escape_html(unescape(line))}</p>" for line in value.splitlines())
-        return value if re.search(r"</\w+>", value) else "".join(lines)
-    if depth > 6:
-        return ""
-    if isinstance(value, list):
-        return "".join(record_html(item, depth + 1) for item in value)
-    parts = (record_html(value.get(name), depth + 1) for name in RECORD_FIELDS) if isinstance(value, dict) else ()
-    return "".join(dict.fromkeys(parts))
+def icon_label(cell: Node) -> str:
+    """What a screen reader says for a cell that shows only an icon, or else what the icon's name says."""
+    inner = cell.glance()
+    label = next(filter(None, (each.get("alt", "aria-label", "title") or each.label for each in inner)), "")
+    names = " ".join(f"{each.get('class')} {each.get('data-icon', 'href', 'xlink:href', 'src')}" for each in inner[1:])
+    signs = (sign for sign, pattern in ICON_NAMES.items() if pattern.search(names))
+    return literal(label)[:LABEL_CHARS] or next(signs, "")
 
 
-def tree_to_markdown(tree: Tree, url: str, *, full_page: bool = False) -> str:
-    selector = Selector(tree, url)
-    nodes = [selector.whole_page() if full_page else selector.content()]
-    if nodes[0].prose < LITTLE_TEXT * 2:
-        records = [record for record in tree.records if RECORD_TYPES.search(str(record.get("@type")))]
-        if records and (described := parse_html(record_html(records)).root).size > max(LITTLE_TEXT / 3, nodes[0].size):
-            nodes.append(described)
-    writer = Writer(absolute(url, tree.meta.get("<base>", "")) or url, allowance=2_000_000 + 4 * tree.bytes)
-    return "\n\n".join(block for node in nodes for block in writer.blocks(node, []))
+def term_of(node: Node) -> str:
+    """The first line of a term or a row."""
+    parts = node.parts()
+    if parts and parts[0].holds & BLOCK and not any(node.texts()):
+        return term_of(parts[0])
+    return one_line(node.text())[:LITTLE_TEXT]
 
 
-Span = tuple[int, int]
-REFRESH = re.compile(r"""\s*([0-5]?)(?:\.\d*)?\s*[;,]\s*(?:url\s*=\s*)?["']?(.+?)["']?\s*""", re.I)
+IMAGE_SOURCES = ("data-src", "data-lazy-src", "data-original", "src", "data-srcset", "srcset")
+SAYS_NOTHING = re.compile(r"\S*$|.*\.(?:png|jpe?g|gif|webp|svg)$|.*\b(?:logo|icon|avatar|thumbnail)\b", re.I | re.A)
+EMBED_PIXELS = 60  # a lower frame is a button or a tracker
 
 
-@dataclass(frozen=True)
-class Facts:
-    """What a page states about itself, as plain text."""
-
-    title: str = ""
-    author: str = ""
-    published: str = ""
-    price: str = ""
-    next_page: str = ""
+# --- Writing ---
 
 
 @dataclass(frozen=True)
@@ -1720,6 +2027,470 @@ class Entry:
     end: int
 
 
+@dataclass
+class Definition:
+    """The rows that these terms and their definition take."""
+
+    terms: list[str]
+    start: int
+    end: int = 0
+
+
+HARD_BREAK = "  \n"
+GAP = re.compile(r"(?:[ >]*\n)*")
+MAX_MARGIN = 36  # characters: lists and quotes are indented no further
+
+
+class Sheet:
+    """Markdown as it is written, row by row, and the rows on which the page's anchors and definitions fall."""
+
+    def __init__(self) -> None:
+        self.rows: list[str] = []  # each with the gap before it, or empty if nothing came of it
+        self.gap = ""  # between the last row and the next
+        self.margin = ""  # of the lists and quotes that we are in
+        self.opening = ""  # the margin of the next row, with the markers of the items that begin there
+        self.ahead = 0  # how many rows were begun but are not yet written
+        self.waiting: list[str] = []  # the anchors that no text has followed yet
+        self.anchors: dict[str, int] = {}
+        self.definitions: list[Definition] = []
+
+    def settle(self) -> None:
+        for name in self.waiting:
+            self.anchors.setdefault(name, len(self.rows) + self.ahead)
+        self.waiting.clear()
+
+    def add(self, line: str, gap: str) -> None:
+        """Add a row, and say what follows it."""
+        self.rows.append(self.gap + (self.opening + line if line else self.margin.rstrip()))
+        self.opening = self.margin
+        self.gap = gap
+
+    def end_block(self) -> None:
+        self.gap = self.gap and f"\n{self.margin.rstrip()}\n"
+
+    def write(self, text: str) -> None:
+        for line in text.split("\n"):
+            self.add(line, "\n")
+        self.end_block()
+        self.ahead = 0
+
+    def write_paragraph(self, lines: list[str]) -> None:
+        for line in lines:
+            if line:
+                self.add(escape_block(line), HARD_BREAK)
+            else:
+                self.rows.append("")
+            if self.gap == HARD_BREAK and not line:
+                self.end_block()
+        if self.gap == HARD_BREAK:
+            self.end_block()
+        self.ahead = 0
+
+    def indent(self, marker: str, indent: str) -> int:
+        """Enter a list's item or a quote. The result is for `outdent`."""
+        width = len(self.margin)
+        if width < MAX_MARGIN:
+            self.margin += indent
+            self.opening += marker
+        return width
+
+    def outdent(self, width: int) -> None:
+        self.margin = self.margin[:width]
+        self.opening = self.opening[:width]
+
+    def finish(self) -> tuple[str, dict[str, int], list[Entry]]:
+        """The Markdown, with its anchors and entries."""
+        markdown = "".join(self.rows)
+        ends = [0, *accumulate(map(len, self.rows))]
+
+        def start(row: int) -> int:
+            return cast("re.Match[str]", GAP.match(markdown, ends[row])).end()
+
+        anchors = {name: start(row) for name, row in self.anchors.items() if any(self.rows[row : row + GLANCE])}
+        entries = [
+            Entry(term, start(each.start), ends[each.end])
+            for each in self.definitions
+            for term in each.terms
+            if term and each.start < each.end < len(ends)
+        ]
+        return markdown, anchors, entries
+
+
+# What inline text lies within. Markup of one kind doesn't nest.
+IN_EMPHASIS = "*"
+IN_LINK = "["
+IN_ONE_ROW = "|"
+EMPHASIS = {"b": "**", "strong": "**", "i": "*", "em": "*", "del": "~~", "s": "~~", "strike": "~~"}
+PERMALINK_MARKS = word_set("¶ # § 🔗 ↩ ↩︎ ↑ ^")
+READS_UNRAISED = re.compile(r"\W*|st|nd|rd|th|TM|\[.*\]")  # signs, ordinals and footnote marks
+
+
+class Writer:
+    """Writes elements on a sheet. The methods for blocks write, and those for inline elements return marked text."""
+
+    def __init__(self, base_url: str, allowance: int) -> None:
+        self.sheet = Sheet()
+        self.base_url = base_url
+        self.allowance = allowance
+        self.level = 1  # of the last heading
+        self.term_level = 2  # of the terms in the list of definitions that we are in
+        self.definition = Definition([], 0)
+        self.last_image = ""
+        self.icons: dict[str, int] = {}  # a number for each drawing that has no name
+
+    def spend(self, characters: int) -> None:
+        """Absolute links and spanned cells could turn a small page into gigabytes."""
+        self.allowance -= characters
+        if self.allowance < 0:
+            raise Failure("its links or tables expand to many times its size; try another source")
+
+    def address(self, reference: str) -> str:
+        url = absolute(self.base_url, reference)
+        self.spend(len(url) or len(self.base_url))
+        return link_target(url)
+
+    def blocks(self, children: Iterable[Node | str]) -> None:
+        run: list[Node | str] = []
+        for child in children:
+            if isinstance(child, str) or not child.holds & BLOCK:
+                run.append(child)
+                continue
+            if run:
+                self.paragraph(run)
+                run = []
+            self.sheet.waiting += child.anchors
+            if child.label and not child.marks & PRE:
+                self.paragraph([Node("b", NO_ATTRS, [child.label], size=1)])
+            BLOCK_WRITERS.get(child.tag, Writer.container)(self, child)
+        if run:
+            self.paragraph(run)
+
+    def container(self, node: Node) -> None:
+        if node.marks & GRAPHIC and not node.size:
+            self.paragraph([node])
+        else:
+            self.blocks(node.children)
+
+    def paragraph(self, run: list[Node | str]) -> None:
+        if marked := self.inline(run, "").strip():
+            self.sheet.write_paragraph(finish_lines(marked))
+
+    def line(self, children: list[Node | str], separator: str = " ", within: str = "") -> str:
+        text = separator.join(filter(None, finish_lines(self.inline(children, within + IN_ONE_ROW))))
+        if text:
+            self.sheet.settle()
+        return text
+
+    def heading(self, node: Node) -> None:
+        """One that is left open takes in the blocks after it."""
+        end = len(node.children)
+        if node.size > LITTLE_TEXT:
+            end = next((part.index for part in node.parts() if part.holds & BLOCK), end)
+        self.title(self.line(node.children[:end], within=IN_EMPHASIS), int(node.tag[1]))
+        self.blocks(node.children[end:])
+
+    def title(self, text: str, level: int) -> None:
+        if text:
+            self.level = level
+            self.sheet.write("#" * level + " " + re.sub(r"(?<= )(?=#+$)", r"\\", text))
+
+    def summary(self, node: Node) -> None:
+        if node.holds & (HEADING | PRE):
+            self.blocks(node.children)
+        else:
+            self.paragraph([Node("b", NO_ATTRS, node.children)])
+
+    def definitions(self, node: Node) -> None:
+        levels = self.level, self.term_level
+        self.term_level = min(self.level + 1, 6)
+        self.blocks(node.children)
+        self.level, self.term_level = levels
+
+    def term(self, node: Node) -> None:
+        """A term that links can point to, like a function's signature, is a heading."""
+        if "dt" not in (node.previous().tag, node.parent.tag):
+            self.definition = Definition([], len(self.sheet.rows))
+            self.sheet.definitions.append(self.definition)
+        later = [part for part in node.parts() if part.tag in ("dt", "dd")]  # libxml2 nests those in an unclosed term
+        if later:
+            node.children = node.children[: later[0].index]
+            node.known_text = None
+        self.definition.terms.append(term_of(node))
+        if "id" in node.attrs:
+            self.sheet.waiting += node.anchors_within()
+            self.title(self.line([node.text()]), self.term_level)
+        else:
+            self.summary(node)
+        self.blocks(later)
+
+    def description(self, node: Node) -> None:
+        definition = self.definition
+        self.blocks(node.children)
+        self.definition = definition
+        definition.end = len(self.sheet.rows)
+
+    def card(self, node: Node) -> None:
+        """Markdown cannot link blocks, so the link moves to the first heading or line within."""
+        inner = [each for each in node.glance() if each.size and each.marks & BLOCK]
+        titles = [each for each in inner if each.marks & HEADING]
+        titles += [each for each in inner if not any(part.holds & BLOCK for part in each.parts())]
+        if titles and "href" in node.attrs and not node.holds & PRE:
+            titles[0].children = [Node("a", node.attrs, titles[0].children, size=node.size)]
+        self.blocks(node.children)
+
+    def code(self, node: Node) -> None:
+        listing = CodeText(node)
+        text = INVISIBLE.sub("", listing.text).rstrip()
+        code = text.lstrip("\n")
+        if not code:
+            return
+        self.sheet.settle()
+        top = len(self.sheet.rows) + 1 - (len(text) - len(code))
+        for name, row in listing.anchors:
+            self.sheet.anchors.setdefault(name, max(top + row, len(self.sheet.rows)))
+        self.sheet.write(fenced(code, node.label))
+
+    def quotation(self, node: Node) -> None:
+        width = self.sheet.indent("> ", "> ")
+        self.blocks(node.children)
+        self.sheet.outdent(width)
+        self.sheet.end_block()
+
+    def listing(self, node: Node) -> None:
+        if node.tag != "ol" and node.holds & HEADING:
+            self.blocks(node.children)  # items with headings are sections, and belong in the outline
+            return
+        sheet = self.sheet
+        items = list_items(node)
+        step = -1 if "reversed" in node.attrs else 1
+        count = number(node.get("start"), 1 if step > 0 else len(items))
+        if node.parent.tag in ("li", "ul", "ol") and count == 1 and sheet.gap == f"\n{sheet.margin.rstrip()}\n":
+            sheet.gap = "\n"
+        for item in items:
+            count = number(item[0].attrs.get("value"), count)
+            marker = item_marker(node, count)
+            width = sheet.indent(marker, " " * (marker.index(" ") + 1))
+            self.blocks(item)
+            if sheet.gap and sheet.opening == sheet.margin:  # the item was not empty
+                sheet.gap = "\n"
+            sheet.outdent(width)
+            count += step
+        sheet.end_block()
+
+    def table(self, node: Node) -> None:
+        rows: list[list[Node]] = [[]]
+        strays: list[Node | str] = []
+        table_rows(node, rows, strays)
+        rows = list(filter(None, rows))
+        if is_layout(node, rows):
+            if rows and rows[0][0].tag == "th":
+                for row in rows[1:]:
+                    row[0].parent.marks |= CONTENTS
+            self.blocks(node.children)
+            return
+        self.spend(len(rows) * min(MAX_SPANNED_COLUMNS, sum("rowspan" in cell.attrs for cell in chain(*rows))))
+        self.blocks(strays)
+        if rows[0][0].tag == rows[1][0].tag == "th" != rows[0][-1].tag:
+            rows.insert(0, [])  # the headers run down the side
+        grid = table_grid(self.cells(rows))
+        if width := max(map(len, grid), default=0):
+            grid[:1] = [grid[0] + [""] * (width - len(grid[0])), ["---"] * width]
+            self.sheet.write("\n".join(f"| {' | '.join(row)} |" for row in grid))
+
+    def cells(self, rows: list[list[Node]]) -> list[list[tuple[Node, str]]]:
+        """Each cell with its text, in the rows that have any."""
+        kept: list[list[tuple[Node, str]]] = []
+        for row in rows:
+            self.sheet.ahead = len(kept) + bool(kept)  # the rule under the header is a row too
+            texts = list(map(self.cell, row))
+            if any(texts) or not row:
+                kept.append(list(zip(row, texts, strict=True)))
+            if any(texts) and row[-1].tag == "td":
+                start = len(self.sheet.rows) + self.sheet.ahead
+                self.sheet.definitions.append(Definition([term_of(row[0])], start, start + 1))
+        self.sheet.ahead = 0
+        return kept
+
+    def cell(self, node: Node) -> str:
+        self.sheet.waiting += [*node.parent.parent.anchors, *node.parent.anchors, *node.anchors]
+        text = self.line(node.children, "<br>") or icon_label(node)
+        if not text and (shape := "".join(each.get("d") for each in node.glance())):
+            text = f"(icon {self.icons.setdefault(shape, len(self.icons) + 1)})"
+        return text.replace("|", "\\|")
+
+    def row(self, node: Node) -> None:
+        """A row whose cells are written as blocks. Under a header, it defines its first line."""
+        definition = Definition([term_of(node)], len(self.sheet.rows))
+        if node.marks & CONTENTS and not node.holds & HEADING:
+            self.sheet.definitions.append(definition)
+        self.blocks(node.children)
+        definition.end = len(self.sheet.rows)
+
+    def inline(self, children: list[Node | str], within: str) -> str:
+        pieces: list[str] = []
+        after_element = False
+        for child in children:
+            if isinstance(child, str):
+                if self.sheet.waiting and child.strip():
+                    self.sheet.settle()
+                pieces.append(child)
+                after_element = False
+            elif text := self.element(child, within):
+                if after_element and needs_space(pieces[-1], text):
+                    pieces.append(" ")
+                if text.startswith("\0_") and not (pieces and pieces[-1][-1:].isalnum()):
+                    text = f"\0\\{text[1:]}"  # this subscript's mark could open emphasis
+                pieces.append(text)
+                after_element = True
+        return "".join(pieces)
+
+    def element(self, node: Node, within: str) -> str:
+        if node.anchors:
+            self.sheet.waiting += node.anchors
+        if writer := INLINE_WRITERS.get(node.tag):
+            return writer(self, node, within)
+        if node.marks & BLOCK:
+            return self.line_break(node, within) + self.inline(node.children, within) + self.line_break(node, within)
+        text = self.inline(node.children, within)
+        if node.marks & FOOTNOTE and is_footnote(node) and not pick(node, FOOTNOTE, is_footnote, inline=True):
+            return f" ({text.strip()})"  # it stands in the margin, or in a bubble
+        return text
+
+    def line_break(self, _node: Node, within: str) -> str:
+        if IN_ONE_ROW not in within:
+            self.sheet.ahead += 1
+        return BREAK
+
+    def link(self, node: Node, within: str) -> str:
+        href = node.attrs.get("href", "#").strip()
+        if href.startswith("#") or IN_LINK in within:  # a link within the page would lead nowhere new
+            label = self.inline(node.children, within)
+            return "" if node.size < 4 and one_line(label) in PERMALINK_MARKS and "href" in node.attrs else label
+        ahead = self.sheet.ahead
+        label = self.inline(node.children, within + IN_LINK + IN_ONE_ROW)
+        text = self.linked(label, self.address(href)) if label else ""
+        if IN_ONE_ROW not in within:
+            self.sheet.ahead = ahead + text.count(BREAK)
+        return text
+
+    def linked(self, label: str, url: str) -> str:
+        if not url:
+            return label
+        if label.strip() == url:
+            return label.replace(url, f"\0<{url}>\0")
+        if "[" in label or "]" in label:
+            pieces = label.split("\0")
+            pieces[::2] = (re.sub(r"[\[\]]", "\0\\\\\\g<0>\0", piece) for piece in pieces[::2])
+            label = "\0".join(pieces)
+        return wrap("[", label, f"]({url})")
+
+    def image(self, node: Node, _within: str) -> str:
+        alt = one_line(node.get("alt"))[:500]
+        if not alt or node.get("aria-hidden") == "true":
+            return ""
+        if "emoji" in node.get("class"):
+            return alt
+        if SAYS_NOTHING.match(alt) and (alt.isascii() or len(alt) < 4):
+            return ""
+        sources = (
+            node.get(name).split(", ")[0].partition(" ")[0] if "set" in name else node.get(name)
+            for name in IMAGE_SOURCES
+        )
+        url = next(filter(None, map(self.address, filter(None, sources))), "")
+        if not url or (alt == self.last_image and node.parent.tag == "noscript"):  # a lazy image's stand-in
+            return ""
+        self.last_image = alt
+        self.sheet.settle()
+        label = escape_inline(alt.replace("[", "(").replace("]", ")"))
+        return f"\0![{label}]({url})\0"
+
+    def embed(self, node: Node, within: str) -> str:
+        rest = self.inline(node.children, within)
+        source = node.get("data-src", "src", "data")
+        is_tiny = "%" not in node.get("height") and number(node.get("height"), EMBED_PIXELS) < EMBED_PIXELS
+        if not source or is_tiny or IN_LINK in within or not (url := self.address(source)):
+            return rest
+        self.sheet.settle()
+        return f" {self.linked(node.get('title', 'aria-label', 'name') or 'Embedded', url)} {rest}"
+
+    def checkbox(self, node: Node, _within: str) -> str:
+        is_task = "disabled" in node.attrs or node.parent.tag in ("li", "td") or "task" in node.parent.get("class")
+        if node.get("type") != "checkbox" or not is_task:
+            return ""
+        return "[x] " if "checked" in node.attrs else "[ ] "
+
+    def emphasis(self, node: Node, within: str) -> str:
+        mark = EMPHASIS[node.tag]
+        text = self.inline(node.children, within + mark[0])
+        if mark[0] in within:
+            return text
+        return BREAK.join([wrap(mark, part, mark) for part in text.split(BREAK)])
+
+    def code_span(self, node: Node, within: str) -> str:
+        only = node.children[0] if len(node.children) == 1 else ""
+        if isinstance(only, Node) and only.tag == "a":
+            self.sheet.waiting += only.anchors
+            return self.link(Node("a", only.attrs, [Node("code", NO_ATTRS, only.children)], size=only.size), within)
+        listing = CodeText(node)
+        self.sheet.waiting += dict(listing.anchors)
+        code = one_line(listing.text)
+        if not code:
+            return listing.text
+        self.sheet.settle()
+        fence = backticks(code, 1)
+        if code[0] == "`" or code[-1] == "`":
+            code = f" {code} "
+        before = " " if listing.text[0].isspace() else ""
+        after = " " if listing.text[-1].isspace() else ""
+        return f"{before}\0{fence}{code}{fence}\0{after}"
+
+    def formula(self, node: Node, _within: str) -> str:
+        self.sheet.settle()
+        return tex_markup(node.text())
+
+    def raised(self, node: Node, within: str) -> str:
+        marked = self.inline(node.children, within)
+        text = one_line(node.text()[:LINE_CHARS])
+        if node.size > LINE_CHARS or BREAK in marked or READS_UNRAISED.fullmatch(text):
+            return marked
+        mark = "^" if node.tag == "sup" else "_"
+        if "\0" not in marked and re.fullmatch(r"[-−+]?\w+", text):
+            return f"\0{mark}{text}\0"
+        return wrap(f"{mark}(", marked, ")")
+
+
+BLOCK_WRITERS: dict[str, Callable[[Writer, Node], None]] = {
+    **dict.fromkeys(("h1", "h2", "h3", "h4", "h5", "h6"), Writer.heading),
+    **dict.fromkeys(("ul", "ol", "menu"), Writer.listing),
+    **dict.fromkeys(("pre", "textarea", "xmp"), Writer.code),
+    "a": Writer.card,
+    "blockquote": Writer.quotation,
+    "dd": Writer.description,
+    "dl": Writer.definitions,
+    "dt": Writer.term,
+    "summary": Writer.summary,
+    "table": Writer.table,
+    "tr": Writer.row,
+}
+INLINE_WRITERS: dict[str, Callable[[Writer, Node, str], str]] = {
+    **dict.fromkeys(EMPHASIS, Writer.emphasis),
+    **dict.fromkeys(("code", "kbd", "pre", "samp", "tt"), Writer.code_span),
+    **dict.fromkeys(("audio", "embed", "frame", "iframe", "object", "video"), Writer.embed),
+    **dict.fromkeys(("sup", "sub"), Writer.raised),
+    "a": Writer.link,
+    "br": Writer.line_break,
+    "img": Writer.image,
+    "input": Writer.checkbox,
+    "math": Writer.formula,
+    "option": lambda writer, node, within: f" {writer.inline(node.children, within)} ",
+    "q": lambda writer, node, within: f"“{writer.inline(node.children, within)}”",
+    "rt": lambda writer, node, within: f"({writer.inline(node.children, within)})",
+}
+
+
+# --- Pages ---
+
+
 @dataclass(frozen=True)
 class Conversion:
     """A page as Markdown. Offsets count characters of the Markdown."""
@@ -1728,63 +2499,63 @@ class Conversion:
     facts: Facts
     has_text: bool  # before the main content was selected
     refresh: str  # the URL to which a <meta refresh> sends the reader at once
-    anchors: Mapping[str, int] = field(default_factory=dict)  # where the element with each id begins
+    anchors: Mapping[str, int] = field(default_factory=dict)  # the line on which the element with each id begins
     omitted: frozenset[str] = frozenset()  # the ids of text that was left out
     entries: Sequence[Entry] = ()
 
 
-def refresh_target(tree: Tree, url: str) -> str:
-    """Where a <meta refresh> sends the reader at once. A later one is a reload or a time-out."""
-    match = REFRESH.fullmatch(tree.meta.get("refresh", "")[:MAX_URL_CHARS])
-    if not match or (match[1] not in ("", "0", "1") and tree.root.prose > LITTLE_TEXT * 3):
+# The JSON-LD that can stand in for a page that a script would fill: its types, and its fields in reading order.
+RECORD_TYPES = "Article|Posting|Recipe|Product|FAQPage|QAPage|HowTo|Event|Course"
+RECORD_FIELDS = """
+    headline name description articleBody text recipeIngredient recipeInstructions step itemListElement mainEntity
+    acceptedAnswer suggestedAnswer comment"""
+MAX_RECORD_DEPTH = 6
+
+
+def record_html(value: Json, depth: int = 0) -> str:
+    if isinstance(value, str):
+        lines = (f"<p>{escape_html(unescape(line))}</p>" for line in value.splitlines())
+        return value if re.search(r"</\w+>", value) else "".join(lines)
+    if isinstance(value, dict):
+        value = list(map(value.get, RECORD_FIELDS.split()))
+    if depth > MAX_RECORD_DEPTH or not isinstance(value, list):
         return ""
-    target = absolute(absolute(url, tree.meta.get("<base>", "")), match[2]).partition("#")[0]
-    return target if target.startswith("http") and target != url else ""
+    return "".join(dict.fromkeys(record_html(item, depth + 1) for item in value))
 
 
 def convert_html(html: str, url: str, *, full_page: bool = False, without: frozenset[str] = frozenset()) -> Conversion:
     """`without` names classes whose elements are left out."""
-    tree = parse_html(html)
-    if without:
-        prune(tree.root, lambda node, *_: without & set(node.attrs.get("class", "").split()), [], inline=True)
-    title = one_line(tree.meta.get("<title>", "")) or one_line(tree.meta.get("og:title", ""))
-    has_text, refresh = tree.root.size > 0, refresh_target(tree, url)
-    return Conversion(tree_to_markdown(tree, url, full_page=full_page), Facts(title, *byline(tree)), has_text, refresh)
-
-
-def json_ld_facts(scripts: Iterable[str]) -> Facts:
-    """What these JSON-LD texts state about their page."""
-    tree = Tree(Node("html", NO_ATTRS, []), 0)
-    for script in scripts:
-        tree.add_records(script)
-    return Facts("", *byline(tree))
+    with parsed(html, UNSEEN if full_page else UNSEEN | CONTROLS) as nodes:
+        root = nodes[0]
+        statements = Statements(nodes)
+        base = absolute(url, statements.first("<base>")) or url
+        facts = replace(statements.facts(), next_page=next_page(statements, root, base))
+        refresh = refresh_target(statements, root, base)
+        ids = find_anchors(nodes)
+        drop(node for node in nodes if without and without.intersection(node.get("class").split()))
+        has_text = root.size > 0 or any(node.tag == "frame" for node in nodes)
+        relate(nodes, ids)
+        selector = Selector(root, statements, url)
+        survey(root, lambda node: not full_page and selector.is_chrome(node))
+        mend(root, ids)
+        if full_page:
+            drop_unseen(root)
+        else:
+            selector.select()
+        writer = Writer(base, allowance=2_000_000 + 4 * len(html))
+        writer.blocks(root.children)
+    if root.prose < LITTLE_TEXT * 2:
+        with parsed(record_html(of_type(statements.records, RECORD_TYPES))) as described:
+            if described[0].size > max(LABEL_CHARS, root.size):
+                writer.blocks(described[0].children)
+    markdown, anchors, entries = writer.sheet.finish()
+    omitted = frozenset(ids.keys() - anchors.keys())
+    return Conversion(markdown, facts, has_text, "" if refresh == url else refresh, anchors, omitted, tuple(entries))
 
 
 def html_to_markdown(html: str, url: str = "") -> str:
     """The main content of a page as CommonMark, with its links made absolute against `url`."""
     return convert_html(html, url).markdown
-
-
-def stated(value: Json) -> str:
-    """The text of a JSON-LD value, which may be a name, a thing with a name, or a list of either."""
-    names = (item.get("name") if isinstance(item, dict) else item for item in as_list(value))
-    return ", ".join(one_line(unescape(name)) for name in names if isinstance(name, str))
-
-
-def byline(tree: Tree) -> tuple[str, str]:
-    """The author and the date, where the page states them for machines."""
-    meta, records = tree.meta.get, [r for r in tree.records if not re.search("Review|Comment", str(r.get("@type")))]
-    authors = [meta("author"), *(stated(r.get("author")) for r in records), meta("article:author"), meta("dc.creator")]
-    dates = [meta("article:published_time"), *(stated(r.get("datePublished")) for r in records)]
-    dates += map(meta, ("datepublished", "citation_date", "dc.date", "date", "<time>"))
-    author = next((name for name in authors if name and "://" not in name), "")
-    changes = [meta("article:modified_time"), *(stated(r.get("dateModified")) for r in records)]
-    published, updated = (short_date(next(filter(None, each), "")) for each in (dates, changes))
-    return one_line(author), published + f" (updated {updated})" * (updated[:7] > published[:7] > "")
-
-
-def short_date(text: str) -> str:
-    return re.sub(r"^(\d{4})[-/](\d\d)[-/](\d\d)(?!\d).*", r"\1-\2-\3", one_line(text))
 
 
 # ---------------------------------------------------------------------------------------------------------------------

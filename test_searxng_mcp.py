@@ -471,6 +471,8 @@ SELECTION = {
     "named clutter": f'<p>Keep {PROSE}</p><div class="relatedPosts">{TEASERS}</div><aside>{TEASERS}</aside>',
     "link list": f"<p>Keep {PROSE * 3}</p><div><ul>{LINKS}</ul></div>",
     "list that the text leads to": f'<p>{PROSE}</p><ul><li><a href="/a">Keep</a></ul>',
+    "table of contents": f'<div><p>{PROSE}</div><div class="toc"><dl>{LINKS.replace("Clutter", "Keep")}</dl></div>',
+    "contents of this page": f'<p>{PROSE}</p><div class="toc"><ul><li><a href="#a">Clutter</a></ul></div>',
     "unlucky wrapper": f'<div class="sidebar-layout"><form><p>Keep {PROSE}</form></div><p class="share">Clutter',
     "wrapper named footer": f'<h1>Keep</h1><div class="bodyAndFooter"><p>Keep {PROSE}</div>',
     "topical id": f'<p>{PROSE}</p><section id="cookies"><h2>Cookies</h2><p>Keep</section>',
@@ -555,7 +557,7 @@ def test_page_built_to_be_slow_is_finished_or_refused():
 
 
 def tag_soup(rng):
-    tags = sorted(searxng_mcp.BLOCKS | searxng_mcp.UNSEEN | set(searxng_mcp.INLINE_WRITERS) | {"span", "time", "msup"})
+    tags = sorted({*searxng_mcp.TAG_MARKS, *searxng_mcp.UNSEEN, *searxng_mcp.INLINE_WRITERS, "span", "time", "msup"})
     attributes = ["", "", "hidden", "href=//[", "href=/x", "class=nav", "class=math", "id=a", "colspan=0", "rowspan=3"]
     attributes += ["type=application/ld+json", "type=math/tex", "start=-1", "alt='a b' src=x", "aria-controls"]
     texts = ["a b", " ", "\n", "\0", "*", "`", "|", "[", "&#1;", "\\", "{}", PROSE]
@@ -588,6 +590,166 @@ def test_paragraphs_read_back_as_the_same_text_in_commonmark():
             "".join(part.content or "\n" * ("break" in part.type) for part in token.children) for token in tokens[1::3]
         ]
         assert read == [f"{texts[0]}\n{texts[1]}", f"word {texts[2]} {texts[3]}"], markdown
+
+
+def convert(html, **options):
+    return searxng_mcp.convert_html(html, "http://h/d/p", **options)
+
+
+PLACES = {
+    "heading": ("<h2 id=x>Here</h2>", "## Here"),
+    "section": ("<section id=x><span id=y></span><h2>Here</h2><p>b</section>", "## Here"),
+    "empty anchor before a heading": ("<p>a <a name=x></a><h2>Here</h2>", "## Here"),
+    "permalink in a heading": ('<h2>Here<a class="headerlink" id=x href="#x">¶</a></h2><p>b', "## Here"),
+    "word in a paragraph": ("<p>Here is <b id=x>one</b></p>", "Here is **one**"),
+    "line after a break": ("<font>a<br><br><a href=/a>b<br>c</a><br><a name=x></a>Here<br>d</font>", "Here  "),
+    "item": ("<ul><li>a<ol><li>b<li id=x>Here</ol></ul>", "  2. Here"),
+    "quoted": ("<blockquote><p>a<p id=x>Here</blockquote>", "> Here"),
+    "row": ("<table><tr><th>a<th>b<tr><td><td><tr><td>c<br>d<td>e<tr id=x><td>Here<td>f</table>", "| Here | f |"),
+    "cell": ("<table><tr><th>a<td>b<tr><th>Here<td><code id=x>f</code></table>", "| Here | `f` |"),
+    "line of code": ("<pre>\na\n\n<span id=x>Here</span>\nb</pre>", "Here"),
+    "term": ("<dl><dt>a<dd>b<dt><a name=x></a>Here<dd>c</dl>", "**Here**"),
+    "in a formula": ("<div class=math><span id=x></span>\\[Here\\]</div>", "$Here$"),
+    "first of two": ("<p id=x>Here<p id=x>b", "Here"),
+}
+
+
+@cases("name", PLACES)
+def test_anchor_leads_to_the_start_of_its_line(name):
+    html, line = PLACES[name]
+    page = convert(f"<p>{PROSE}</p>{html}")
+    assert page.markdown[page.anchors["x"] - 1 :].split("\n")[:2] == ["", line]
+
+
+def test_ids_of_wrappers_are_anchors_and_those_of_text_left_out_are_omitted():
+    html = f"<nav id=menu><p id=item>Menu</nav><div><a name=top></a></div><div id=page><main>{ARTICLE}</main></div>"
+    assert (convert(html).anchors, convert(html).omitted) == ({"top": 0, "page": 0}, {"menu", "item"})
+    assert convert(html, full_page=True).anchors == {"menu": 0, "item": 0, "top": 6, "page": 6}
+
+
+ENTRIES = {
+    "terms that share a definition": (
+        "<dl><dt>-S&lt;s><dt>--pick<dd>a<dd>b<dt>-s<dd>c</dl><p>d",
+        {
+            "-S<s>": "**-S\\<s>**\n\n**--pick**\n\na\n\nb",
+            "--pick": "**-S\\<s>**\n\n**--pick**\n\na\n\nb",
+            "-s": "**-s**\n\nc",
+        },
+    ),
+    "nested": (
+        "<dl><div><dt id=c>C<dd>a<dl><dt id=m>m()<dd>b</dl>c</div></dl>",
+        {"C": "## C\n\na\n\n### m()\n\nb\n\nc", "m()": "### m()\n\nb"},
+    ),
+    "rows": (
+        "<table><tr><th>Name<th>Use<tr><td><code>a_b</code><td>c<tr><td>d<td>e</table>",
+        {"a_b": "| `a_b` | c |", "d": "| d | e |"},
+    ),
+    "rows of one cell": (
+        "<table><tr><th>Function<tr><td><p>f ( x )<p>Does.<tr><td><p>g<p>Too.</table>",
+        {"f ( x )": "f ( x )\n\nDoes.", "g": "g\n\nToo."},
+    ),
+    "layout": ("<table><tr><td>a<tr><td>b</table>", {}),
+}
+
+
+@cases("name", ENTRIES)
+def test_entry_spans_a_term_and_its_definition(name):
+    html, entries = ENTRIES[name]
+    page = convert(html)
+    assert {entry.term: page.markdown[entry.start : entry.end] for entry in page.entries} == entries
+
+
+def nested_places(rng, numbers, depth=0):
+    """Sound markup, in which the element with the id n7 begins with the word n7."""
+    inline = ["b", "span", "code", "a href=/x", "s"]
+    blocks = ["div", "blockquote", "ul><li", "ol><li>a<li", "dl><dt>t<dd", "table><tr><th>a<th>b<tr><td>c<td"]
+    html = ""
+    for _ in range(rng.randrange(1, 4)):
+        name = f"n{next(numbers)}"
+        tags = rng.choice([*inline, *blocks, "p", "h2", "pre"])
+        inner = nested_places(rng, numbers, depth + 1) if tags in blocks and depth < 3 else ""
+        ends = "".join(f"</{tag}>" for tag in reversed(re.findall(r"(?:^|<)(?!t[hdr]|dt|li)(\w+)", tags)))
+        html += f"<{tags} id={name}>{name} {inner}{ends}" + rng.choice(["", " a ", "<br>", "<br><br>"])
+    return html
+
+
+def test_anchors_and_entries_fall_on_their_lines_in_any_nesting():
+    rng = random.Random(3)
+    for _ in range(500):
+        html = nested_places(rng, iter(range(1000)))
+        page = convert(html, full_page=True)
+        assert set(page.anchors) == set(re.findall(r"id=(\w+)", html))
+        for name, offset in page.anchors.items():
+            line = page.markdown[offset:].removeprefix("\n").split("\n")
+            assert f"\n{page.markdown}"[offset] == "\n"
+            assert re.search(rf"{name}(?!\d)", line[1] if line[0].endswith("```") else line[0]), html
+        assert list(page.entries) == sorted(page.entries, key=lambda entry: entry.start)
+        for entry in page.entries:
+            assert entry.term in page.markdown[entry.start : entry.end].split("\n")[0], html
+            assert f"{page.markdown}\n"[entry.end] == "\n"
+
+
+def json_ld(*records):
+    return f'<script type="application/ld+json">{json.dumps(records)}</script>'
+
+
+def product(*offers, name="Kettle"):
+    return {"@type": "Product", "name": name, "offers": [{"priceCurrency": "USD", **offer} for offer in offers]}
+
+
+IN_STOCK = {"price": 549, "availability": "https://schema.org/InStock"}
+PRICES = {
+    "one offer": (json_ld(product(IN_STOCK)), "549.00 USD, in stock"),
+    "beside a used one": (
+        json_ld(product({"price": 400, "itemCondition": "UsedCondition"}, IN_STOCK)),
+        "549.00 USD, in stock",
+    ),
+    "range": (json_ld(product({"lowPrice": "9.5", "highPrice": "1,299.00"})), "9.50 to 1299.00 USD"),
+    "variants": (
+        json_ld({"@type": "ProductGroup", "hasVariant": [product({"price": 2}, name="S"), product({"price": 3})]}),
+        "2.00 to 3.00 USD",
+    ),
+    "two currencies": (json_ld(product({"price": 5}, {"price": 700, "priceCurrency": "JPY"})), "5.00 USD"),
+    "several products": (json_ld(product(IN_STOCK), product(IN_STOCK, name="Pot")), ""),
+    "no amount": (json_ld(product({"price": "on request"})), ""),
+    "meta": (
+        '<meta property="product:price:amount" content="1.299,50"><meta property="product:price:currency" content=EUR>',
+        "1299.50 EUR",
+    ),
+    "microdata": (
+        "<b itemprop=price>£12</b><meta itemprop=priceCurrency content=GBP>"
+        '<link itemprop=availability href="http://schema.org/OutOfStock">',
+        "12.00 GBP, out of stock",
+    ),
+    "microdata of a list": ("<b itemprop=price>12</b><b itemprop=price>14</b>", ""),
+}
+
+
+@cases("name", PRICES)
+def test_price_is_stated_for_one_product_only(name):
+    html, price = PRICES[name]
+    assert convert(html).facts.price == price
+
+
+def test_json_ld_alone_gives_the_price():
+    assert searxng_mcp.json_ld_facts(["{", json.dumps(product(IN_STOCK))]).price == "549.00 USD, in stock"
+
+
+POST = '<meta property="og:type" content="article">'
+
+
+@cases(
+    ("html", "url"),
+    [
+        ('<base href="/b/"><link rel="next" href="intro.html">', "http://h/b/intro.html"),
+        ('<nav><a rel="nofollow next" href="?page=2">Next</a></nav>', "http://h/d/p?page=2"),
+        (f'{POST}<a rel="next" href="/other-post/">Other</a>', ""),
+        (f'{POST}<a rel="next" href="/other-post/">Other</a><link rel="next" href="/d/p/2/">', "http://h/d/p/2/"),
+        ('<a rel="next" href="#">Next slide</a><a rel="next" href="javascript:go()">Next</a>', ""),
+    ],
+)
+def test_next_page_is_of_this_page_and_not_the_next_post(html, url):
+    assert convert(html + ARTICLE).facts.next_page == url
 
 
 async def test_header_gives_title_url_reader_author_and_date(world, call):
