@@ -33,6 +33,7 @@ import base64
 import codecs
 import copy
 import difflib
+import hashlib
 import hmac
 import importlib.util
 import inspect
@@ -44,11 +45,14 @@ import os
 import pickle
 import re
 import secrets
+import shutil
 import signal
 import socket
 import ssl
 import subprocess
 import sys
+import tarfile
+import tempfile
 import threading
 import time
 import traceback
@@ -173,6 +177,7 @@ MAX_URL_CHARS = 8_192
 MAX_CALL_SECONDS = 50  # clients give up at 60
 READER_NAMES = ("markdown.new", "jina", "local")
 TOOL_NAMES = ("search", "read_url", "read_urls", "web_search", "search_news", "search_and_read", "get_content", "fetch")
+EMBEDDED = httpx.URL("embedded")  # among the instances, the one that we start ourselves
 ENCODED_PASSWORD = "with any comma, slash, ? or # in its password percent-encoded"
 
 Network = IPv4Network | IPv6Network
@@ -289,6 +294,10 @@ def base_url(value: Json) -> httpx.URL:
     return url.copy_with(raw_path=path + b"/", fragment=None)
 
 
+def instance_url(value: Json) -> httpx.URL:
+    return EMBEDDED if text_of(value).lower() == EMBEDDED else base_url(value)
+
+
 def proxy_url(value: str) -> httpx.URL:
     url = http_url(value.replace("socks://", "socks5://"), ("http", "https", "socks5", "socks5h"))
     if url.scheme.startswith("socks") and not importlib.util.find_spec("socksio"):
@@ -324,7 +333,7 @@ def existing_path(value: str) -> str:
 header_name = matching(r"(?a)[\w!#$%&'*+.^`|~-]+", "a header's name")
 header_value = matching(r"[ -~]*", "one line of ASCII text")
 host_names = several(matching(r"[^*]*(?::\*)?", "whole host names, with no wildcard"))
-instance_urls = several(base_url)
+instance_urls = several(instance_url)
 port_number = whole(0, 65535)
 reply_size = whole(500, 1_000_000)
 transport_name = choice("stdio", "http")
@@ -344,7 +353,7 @@ def setting(default: T, about: str, *, secret: bool = False, **names: Parser) ->
 class Config:
     instances: tuple[httpx.URL, ...] = setting(
         (httpx.URL("http://127.0.0.1:8888/"),),
-        "SearXNG instances, tried in order",
+        "SearXNG instances, tried in order; `embedded` starts one",
         secret=True,
         SEARXNG_URL=instance_urls,
         SEARXNG_BASE_URL=instance_urls,
@@ -359,6 +368,13 @@ class Config:
     search_timeout_seconds: float = setting(
         25, "time for one instance to answer", SEARXNG_TIMEOUT_SECONDS=timeout, SEARXNG_TIMEOUT_MS=timeout_in_ms
     )
+    source: str = setting(
+        "https://github.com/searxng/searxng/archive/HEAD.tar.gz",
+        "URL or path of the embedded SearXNG's source",
+        SEARXNG_MCP_SOURCE=str,
+    )
+    settings_path: str = setting("", "settings.yml of the embedded SearXNG", SEARXNG_SETTINGS_PATH=str)
+    cache_home: str = setting("~/.cache", "where its source is kept", XDG_CACHE_HOME=str, LOCALAPPDATA=str)
     user_agent: str = setting(f"searxng-mcp/{__version__}", "sent with every request", SEARXNG_USER_AGENT=header_value)
     max_bytes: int = setting(25_000_000, "largest download, in bytes", SEARXNG_MAX_CONTENT_BYTES=whole(1, 10**10))
     readers: tuple[str, ...] = setting(
@@ -4653,8 +4669,9 @@ def hit_details(result: Json) -> dict[str, str]:
     if "images" in f"{result.get('template')} {result.get('category')}":
         details["image"] = absolute("https://", result_url(result.get("img_src"))).removesuffix("https://")
     details = {name: clip(text, 1000 if "://" in text else 120) for name, text in details.items() if text}
-    if lines := result.get("codelines"):
-        details["code"] = "\n".join(clip(str(text).rstrip(), 120) for _, text in lines[:CODE_LINES])
+    lines = [text for _, text in result.get("codelines") or ()] or "".join(result.get("code") or ()).splitlines()
+    if lines:
+        details["code"] = "\n".join(clip(line.rstrip(), 120) for line in lines[:CODE_LINES])
     return details
 
 
@@ -4793,7 +4810,7 @@ HTML_RESULT = {
     "version": ".//div[@class='result_version']/span[2]",
     "filename": ".//p[starts-with(normalize-space(), 'Filename:')]",
     "kvmap": (".//tr[th[@class='col-key'] and td]", ("*", ".")),
-    "code": ".//div[@class='codelines']",
+    "code": (".//div[@class='codelines']//pre//text()[not(parent::*[@class='linenos'])]", "."),
 }
 HTML_ANSWER = {
     "answer": "span[not(@class)]",
@@ -5052,15 +5069,217 @@ class Instance:
         raise Failure(f"{response.status_line}; check SEARXNG_URL, with its path, and the instance's log")
 
 
+# --- The embedded instance ---
+
+SOURCE_SECONDS = 7 * 86_400  # engines change, and a copy that is weeks old gets blocked
+OLD_COPY_SECONDS = 30 * 86_400  # after which no process still runs from it
+START_SECONDS = 35  # that a search waits for a start, which goes on without it
+# What uv and SearXNG need of our environment. None of our own settings is among it.
+INHERITED = re.compile(
+    r"PATH|HOME|LANG|TE?MP(?:DIR)?|SYSTEMROOT|USERPROFILE|(?:LOCAL)?APPDATA|(?:LC|XDG|UV|SSL_CERT)_\w+|\w+_PROXY", re.I
+)
+# Runs in SearXNG's folder, with its dependencies. It says its port and then nothing, as SearXNG's log holds queries.
+SEARXNG_PROGRAM = """
+import os, shutil, signal, sys, tempfile, threading, types
+
+def leave(*_):
+    shutil.rmtree(tempfile.tempdir, ignore_errors=True)
+    os._exit(0)
+
+tempfile.tempdir = tempfile.mkdtemp(prefix="searxng-mcp-")  # its databases have fixed names
+signal.signal(signal.SIGTERM, leave)
+threading.Thread(target=lambda: leave(os.read(0, 1)), daemon=True).start()  # when our end of the pipe closes
+version = sys.modules["searx.version_frozen"] = types.ModuleType("version")  # or it would run git
+version.VERSION_STRING = version.VERSION_TAG = version.DOCKER_TAG = version.GIT_BRANCH = "embedded"
+version.GIT_URL = "https://github.com/searxng/searxng"
+if os.name == "nt":
+    sys.modules["pwd"] = types.ModuleType("pwd")
+import searx
+searx.settings["search"]["formats"] = ["html", "json"]
+from searx.webapp import app
+from werkzeug.serving import make_server
+server = make_server("127.0.0.1", 0, app, threaded=True)
+os.write(1, b"\\nport %d\\n" % server.port)
+for stream in (1, 2):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+server.serve_forever()
+"""
+
+
+def unpack_source(archive: bytes, folder: Path) -> None:
+    """Only the files that SearXNG runs from, without the folder that holds them all."""
+    try:
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            for member in tar:
+                if member.name.startswith("/") or ".." in re.split(r"[/\\]", member.name):
+                    raise Failure("its archive has a member that would unpack outside its folder")
+                name = member.name.removeprefix("./").partition("/")[2]
+                if member.isfile() and re.fullmatch(r"requirements\.txt|searx/[^:]+", name):
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / name).write_bytes(cast(IO[bytes], tar.extractfile(member)).read())
+    except (tarfile.TarError, EOFError, zlib.error):
+        raise Failure("its archive is damaged, or is no tar file") from None
+    if not (folder / "searx/webapp.py").exists():
+        raise Failure("its archive does not hold SearXNG")
+
+
+def announced_port(child: Child) -> int:
+    """The port of a SearXNG that has started. If it ends instead, its last words are the cause."""
+    said = []
+    with suppress(ValueError):  # we have closed the pipe
+        for line in child.stdout:
+            if port := re.fullmatch(rb"port (\d+)\s*", line):
+                return int(port[1])
+            said.append(line.decode(errors="replace"))
+    cause = one_line(re.sub(r"(?m)^(?:Traceback|  File |    (?!cause)).*", "", "".join(said)))
+    raise Failure(f"it did not start ({cause[-300:]}); check the network, and SEARXNG_SETTINGS_PATH if it is set")
+
+
+class Embedded(Instance):
+    """A private SearXNG in a child process, run from a copy of its source in the user's cache."""
+
+    def __init__(self, web: Web, cache: Cache) -> None:
+        super().__init__(EMBEDDED, {}, web, cache)
+        self.config = web.config
+        self.child: Child | None = None
+        self.job: Job[None] | None = None
+        self.tried_at = math.inf
+
+    def start(self) -> Job[None]:
+        if not self.job or (self.job.task.done() and self.is_due()):
+            self.job = Job(self.launch_best_copy)
+            self.job.task.add_done_callback(self.note_time)
+        return self.job
+
+    def note_time(self, _task: object) -> None:
+        self.tried_at = self.config.clock()
+
+    def is_due(self) -> bool:
+        """Whether to start again: it has died, failed a while ago, or run for so long that its source is stale."""
+        age = self.config.clock() - self.tried_at
+        if self.child:
+            return self.child.poll() is not None or age > SOURCE_SECONDS
+        return age > 5
+
+    def stop_child(self) -> None:
+        if self.child:
+            self.child.stop()
+        self.child = None
+
+    async def aclose(self) -> None:
+        if self.job:
+            self.job.scope.cancel()
+            await self.job.task
+        self.stop_child()
+
+    async def search(self, request: SearchRequest, limit_seconds: float) -> Results:
+        job = await self.started()
+        with suppress(Unreachable):
+            return await super().search(request, limit_seconds)
+        if job is self.job:  # it has only just died
+            self.job = None
+        await self.started()
+        return await super().search(request, limit_seconds)
+
+    async def started(self) -> Job[None]:
+        job = self.start()
+        with anyio.move_on_after(START_SECONDS):
+            await job.result()
+            return job
+        raise Failure("it is still being installed; search again in a moment")
+
+    async def launch_best_copy(self) -> None:
+        """A recent copy, or else a new one, or else the last that worked."""
+        uv = shutil.which("uv") or shutil.which(os.environ.get("UV", "uv"))  # uvx says where it is
+        if not uv:
+            raise Failure("it is run with uv, which is not on the PATH; install uv, or set SEARXNG_URL")
+        source_id = hashlib.sha256(self.config.source.encode()).hexdigest()[:12]
+        home = Path(self.config.cache_home, "searxng-mcp", source_id).expanduser()
+        last_good = max(home.glob("*/works"), key=os.path.getmtime, default=None)
+        if last_good and last_good.stat().st_mtime > time.time() - SOURCE_SECONDS:
+            with suppress(Failure):
+                return await self.launch(uv, last_good.parent)
+        try:
+            await self.launch_new_copy(uv, home)
+        except (Failure, OSError) as error:
+            if not last_good:
+                raise Failure(str(error)) from None
+            log.warning("SearXNG could not be renewed, so the last good copy runs: %s", error)
+            await self.launch(uv, last_good.parent)
+
+    async def launch_new_copy(self, uv: str, home: Path) -> None:
+        home.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=home))  # its own, so that two starts at once don't meet
+        try:
+            log.warning("Getting SearXNG from %s", without_login(self.config.source).partition("?")[0])
+            await anyio.to_thread.run_sync(unpack_source, await self.archive(), folder)
+        except Failure as failure:
+            raise Failure(f"{failure}; check the network and SEARXNG_MCP_SOURCE") from None
+        else:
+            log.warning("Installing its dependencies with uv, and starting it")
+            await self.launch(uv, folder)
+            (folder / "works").touch()
+        finally:
+            if not (folder / "works").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+        for old in home.parent.glob("*/*"):
+            with suppress(OSError):
+                if old.stat().st_mtime < time.time() - OLD_COPY_SECONDS:
+                    shutil.rmtree(old)
+
+    async def archive(self) -> bytes:
+        source = self.config.source
+        if not source.startswith(("http://", "https://")):
+            with suppress(OSError):
+                return Path(source.removeprefix("file://")).expanduser().read_bytes()
+            raise Failure("its archive is not a file that can be read")
+        with deadline(120):
+            async with aclosing(Web(replace(self.config, max_bytes=100_000_000))) as web:
+                response = await Chain(web, page_url(source), {}, trusted=True).fetch()
+        if response.status != 200:
+            raise Failure(f"the download of its source gave {response.status_line}")
+        return response.body
+
+    async def launch(self, uv: str, folder: Path) -> None:
+        environ = {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name)}
+        environ |= {
+            "SEARXNG_SECRET": secrets.token_hex(32),
+            "SEARXNG_LIMITER": "false",
+            "SEARXNG_PUBLIC_INSTANCE": "false",
+            "SEARXNG_DISABLE_ETC_SETTINGS": "true",
+            "SEARXNG_SETTINGS_PATH": self.config.settings_path
+            and str(Path(self.config.settings_path).expanduser().absolute()),
+        }
+        python = sys.executable if sys.version_info < (3, 15) else "3.14"  # its pinned wheels lag behind new Pythons
+        options = "run --quiet --isolated --no-project --no-env-file --with-requirements requirements.txt --python"
+        self.stop_child()
+        command = [uv, *options.split(), python, "python", "-c", SEARXNG_PROGRAM]
+        self.child = Child(*command, cwd=folder, env=environ, stderr=subprocess.STDOUT)
+        try:
+            port = await anyio.to_thread.run_sync(announced_port, self.child, abandon_on_cancel=True)
+        except BaseException:
+            self.stop_child()
+            raise
+        self.url = httpx.URL(f"http://127.0.0.1:{port}/")
+
+
 class Searxng:
     """The instances, in the order in which they are tried."""
 
     def __init__(self, config: Config, web: Web, cache: Cache) -> None:
         self.cache = cache
         headers = chain([dict(config.search_headers)], repeat({}))
-        self.instances = [Instance(url, next(headers), web, cache) for url in config.instances]
+        self.embedded = Embedded(web, cache)
+        self.instances = [
+            self.embedded if url == EMBEDDED else Instance(url, sent, web, cache)
+            for url, sent in zip(config.instances, headers, strict=False)
+        ]
         # Every instance gets its turn within a call, with time left to read the top hits.
         self.limit_seconds = min(config.search_timeout_seconds, (MAX_CALL_SECONDS - 11) / len(self.instances))
+
+    def prepare(self) -> Job[None] | None:
+        """Start the embedded instance ahead of the first search, unless it is only a fallback."""
+        return self.embedded.start() if self.instances[0] is self.embedded else None
 
     async def search(self, request: SearchRequest) -> Results:
         """All the request's queries, side by side and merged."""
@@ -5533,7 +5752,7 @@ STACK_EXCHANGE = (
 QUESTION = r"(?:questions|q)/(?P<question_id>\d+)(?:/[^/?]*(?:/(?P<answer_id>\d+))?)?"
 WIKIPEDIA = r"(?!www\.)(?P<language>[a-z-]{2,})(?:\.m)?\.wikipedia\.org/(?:wiki|(?P<variant>(?P=language)-[a-z]{2,4}))"
 # A colon with no space after it ends a namespace, like Special: or File:, whose pages the API lacks.
-ARTICLE = r"(?![^/?:]++(?::|%3A)(?!_|%20))(?![^/?]*%3A(?!_|%20))(?P<title>[^?]+)(?:\?(?!.*\b(?:oldid|diff|action)=).*)?"
+WIKI_TITLE = r"(?![^/?]*(?::|%3A)(?!_|%20))(?P<title>[^?]+)(?:\?(?!.*\b(?:oldid|diff|action)=).*)?"
 PAPER = r"(?P<kind>abs|pdf|html)/(?P<paper>(?:\d{4}\.\d{4,5}|[a-z-]+(?:\.[A-Za-z-]+)?/\d{7})(?:v\d+)?)(?:\.pdf)?"
 ANY_QUERY = r"/?(?:\?.*)?"
 GITHUB_FILES = Source("github files", read_github_file, rf"{GITHUB}/(?:blob|raw)/(?P<path>[^?]+){ANY_QUERY}")
@@ -5544,7 +5763,7 @@ SITES = (
     replace(GITHUB_FILES, pattern=r"raw\.githubusercontent\.com/(?P<repository>[\w-]+/[\w.-]+)/(?P<path>[^?]+)"),
     Source("stackexchange", read_question, rf"{STACK_EXCHANGE}/{QUESTION}{ANY_QUERY}"),
     Source("stackexchange", read_question, rf"{STACK_EXCHANGE}/a/(?P<answer_id>\d+)(?:/\d+)?{ANY_QUERY}"),
-    Source("wikipedia", read_wikipedia, rf"{WIKIPEDIA}/{ARTICLE}"),
+    Source("wikipedia", read_wikipedia, rf"{WIKIPEDIA}/{WIKI_TITLE}"),
     Source("arxiv", read_arxiv, rf"(?:www\.|export\.)?arxiv\.org/(?:{PAPER}{ANY_QUERY}|.*)"),
 )
 LOCAL = Source("local", read_locally, head_starts=1)
@@ -6005,6 +6224,7 @@ class App:
 
     async def aclose(self) -> None:
         self.workers.retire()
+        await self.searxng.embedded.aclose()
         await self.web.aclose()
 
     async def call(self, tool: Tool, given: Mapping[str, Json], progress: Progress = no_progress) -> Reply:
@@ -6295,7 +6515,9 @@ def create_server(config: Config) -> Server[App]:
         return types.CallToolResult(content=[types.TextContent(text=outcome.text)], structured_content=data)
 
     def lifespan(_server: Any) -> aclosing[App]:
-        return aclosing(App(config))
+        app = App(config)
+        app.searxng.prepare()
+        return aclosing(app)
 
     return mcp.server.Server(
         "searxng-mcp", version=__version__, lifespan=lifespan, on_list_tools=list_tools, on_call_tool=call_tool
@@ -6448,6 +6670,8 @@ async def run_check(app: App, url: str | None) -> int:
 
 async def run_command(config: Config, command: str, given: dict[str, Json]) -> int:
     async with aclosing(App(config)) as app:
+        if command != "read" and (start := app.searxng.prepare()):
+            await start.task  # for as long as it takes, as no client will give up
         if command == "check":
             return await run_check(app, given["url"])
         if command == "search":
@@ -6496,6 +6720,7 @@ def argument_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"searxng-mcp {__version__}")
+    parser.add_argument("--embedded", action="store_const", const="embedded", help="run a private SearXNG, with uv")
     parser.add_argument("--http", action="store_const", const="http", help="serve Streamable HTTP at /mcp")
     parser.add_argument("--host", help="address to listen on; implies --http")
     parser.add_argument("--port", help="port to listen on; implies --http")
@@ -6508,7 +6733,12 @@ def argument_parser() -> argparse.ArgumentParser:
 
 
 # The flags that stand for a setting.
-FLAG_SETTINGS = {"http": "SEARXNG_MCP_TRANSPORT", "host": "SEARXNG_MCP_HOST", "port": "SEARXNG_MCP_PORT"}
+FLAG_SETTINGS = {
+    "embedded": "SEARXNG_URL",
+    "http": "SEARXNG_MCP_TRANSPORT",
+    "host": "SEARXNG_MCP_HOST",
+    "port": "SEARXNG_MCP_PORT",
+}
 
 
 def run(given: dict[str, Json], environ: dict[str, str]) -> int:

@@ -3,16 +3,18 @@
 import asyncio
 import base64
 import gzip
+import io
 import json
+import math
 import os
 import random
 import re
-import shutil
 import signal
 import socket
 import ssl
 import subprocess
 import sys
+import tarfile
 import time
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, fields, replace
@@ -43,6 +45,7 @@ from searxng_mcp import (
 
 pytestmark = pytest.mark.anyio
 cases = pytest.mark.parametrize
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it looks at /proc")
 
 PROGRAM = [sys.executable, searxng_mcp.__file__]
 PUBLIC = "93.184.216.34"  # what names resolve to in these tests; it is never dialled
@@ -1350,7 +1353,7 @@ async def test_infobox_from_an_outage_is_shown_but_not_cached(world, call):
 async def test_nothing_listening_gives_the_command_that_starts_searxng(world):
     async with world.client(SEARXNG_URL=f"http://bo:hunter2@127.0.0.1:{closed_port()}") as call:
         text = await call.error("search", query="tides")
-    assert "docker run" in text
+    assert text.index("--embedded") < text.index("docker run")
     assert "hunter2" not in text
 
 
@@ -1440,27 +1443,221 @@ async def test_odd_results_give_a_sound_reply(world, call):
     assert ". Two lines\nhttp://site.example/1\n\\# ![x\\](y) ?" in await call.ok("search", query="tides")
 
 
-@pytest.mark.skipif(not shutil.which("searx-run"), reason="Debian's searx is not installed")
-async def test_real_searx_is_searched(world, tmp_path):
-    world.api.serve("/", [{"url": "http://a.example/", "title": "How tides work", "content": "The moon."}])
-    engine = {"name": "stub", "engine": "json_engine", "shortcut": "st", "enable_http": True, "categories": "general"}
-    engine |= {
-        "search_url": world.api.url + "/?q={query}",
-        **{f"{key}_query": key for key in ("url", "title", "content")},
+async def test_query_that_searxng_refuses_is_not_failed_over(world):
+    world.searxng.serve("/search", {"error": "Invalid value xx for parameter language"}, 400)
+    world.backup.serve("/search", results(hit(1)))
+    async with world.client(SEARXNG_URL=f"{world.searxng.url},{world.backup.url}") as call:
+        assert "Invalid value xx" in await call.error("search", query="tides")
+    assert world.backup.requests == []
+
+
+@cases(("failed", "is_outage"), [(["bing"], False), (["wiki"], False), (["bing", "google"], True)])
+async def test_no_results_are_an_outage_only_if_every_web_engine_failed(world, call, failed, is_outage):
+    google = ABOUT["engines"][0]
+    engines = [google, google | {"name": "bing"}, google | {"name": "wiki", "paging": False}]
+    world.searxng.serve("/config", ABOUT | {"engines": engines})
+    world.searxng.serve("/search", results(unresponsive_engines=[[name, "Suspended: CAPTCHA"] for name in failed]))
+    text = await (call.error if is_outage else call.ok)("search", query="tides")
+    assert f"{failed[0]} (Suspended: CAPTCHA)" in text
+    assert ("No results. Try other words" in text) != is_outage
+
+
+async def test_hits_come_with_what_their_engines_lack(world, call):
+    world.searxng.serve("/config", ABOUT)
+    world.searxng.serve("/search", results(hit(1)))
+    text = await call.ok("search", query="tides", engines="google,wire", time_range="past_week")
+    assert text.endswith("More: page=2.]\n[Some engines don't support time_range, so SearXNG skipped wire.]")
+    assert (await call.ok("search", query="tides", categories="news")).endswith("[1 of 1 results.]")
+
+
+async def test_several_queries_are_merged_and_each_gets_its_passages(world, call):
+    found = {"lighthouse": [1, 3, 4], "harbour": [2, 3]}
+    world.searxng.serve(
+        "/search",
+        lambda request: reply(results(*map(hit, found[q]))) if (q := request.form["q"]) in found else reply("", 500),
+    )
+    world.site.serve("*", f"<p>{PROSE}" * 9)
+    world.site.serve("/1", f"<p>{PROSE}" * 9 + "<h2>Lights</h2><p>The lighthouse is white.")
+    world.site.serve("/2", f"<p>{PROSE}" * 9 + "<h2>Ships</h2><p>The harbour is deep.")
+    text = await call.ok("search", query="lighthouse", more_queries=["harbour", "broken"], read_top=3)
+    assert re.findall(r"^\d\. Title (\d)", text, re.M) == ["3", "1", "2", "4"]
+    assert ("is white" in text, "is deep" in text, "moon" in text) == (True, True, False)
+    assert '[The query "broken" failed: ' in text
+    assert "at most 3" in await call.error("search", query="a", more_queries=list("bcde"))
+
+
+# An engine for the real SearXNG. It is offline, and gives results of each kind and what its process knows.
+ENGINE = """
+import datetime, os
+from searx import weather
+from searx.result_types import EngineResults
+
+about = {}
+engine_type = "offline"
+categories = ["general"]
+paging = True
+
+def search(query, params):
+    found = EngineResults()
+    kinds = found.types
+    if query == "process":
+        leaks = [value for value in os.environ.values() if "hunter2" in value]
+        found.add(kinds.KeyValue(kvmap={"pid": os.getpid(), "leaks": leaks}))
+    elif query == "kinds":
+        lines = [(1, "def tide():"), (2, "    return 2")]
+        found.add(kinds.Code(url="http://c.example/", title="Code", codelines=lines, filename="a.py"))
+        found.add(kinds.KeyValue(kvmap={"port": "Hull", "depth": 9}))
+        place = {"name": "Light", "house_number": "1", "road": "Pier Road", "locality": "Hull", "country_code": "gb"}
+        found.add(kinds.LegacyResult(template="map.html", url="http://m.example/", title="Map", address=place))
+        found.add(kinds.LegacyResult(template="packages.html", url="http://p.example/", title="Package", version="1.2"))
+        date = datetime.datetime(2026, 3, 4, 5, 6)
+        found.add(kinds.LegacyResult(url="http://n.example/", title="News", content="Text", publishedDate=date))
+        links = [{"title": "Site", "url": "http://s.example/"}, {"title": "W", "url": "https://en.wikipedia.org/wiki/T"}]
+        found.add(kinds.LegacyResult(infobox="Tide", id=links[1]["url"], content="Sea.", urls=links))
+        item = kinds.Translations.Item
+        items = [item(text="Gezeiten", definitions=["rise", "fall"]), item(text="Flut")]
+        found.add(kinds.Translations(translations=items))
+    elif query == "weather":
+        weather.symbol_url = lambda condition: None
+        place = weather.GeoLocation(
+            name="Hull", latitude=53, longitude=0, elevation=3, country_code="GB", timezone="Europe/London"
+        )
+        now, later = (
+            kinds.WeatherAnswer.Item(
+                location=place,
+                datetime=weather.DateTime(datetime.datetime(2026, 3, day)),
+                condition="cloudy",
+                temperature=weather.Temperature(val=day + 10, unit="°C"),
+                feels_like=weather.Temperature(val=1, unit="°C"),
+                pressure=weather.Pressure(val=1, unit="hPa"),
+                humidity=weather.RelativeHumidity(val=1),
+                wind_from=weather.Compass(val=0),
+                wind_speed=weather.WindSpeed(val=1, unit="m/s"),
+            )
+            for day in (1, 7)
+        )
+        found.add(kinds.WeatherAnswer(current=now, forecasts=[later]))
+    else:
+        found.add(kinds.LegacyResult(url="http://a.example/", title=f"About {query}", content="The moon."))
+    return found
+"""
+needs_source = pytest.mark.skipif(not os.environ.get("SEARXNG_MCP_SOURCE"), reason="SEARXNG_MCP_SOURCE is not set")
+
+
+def embedded_settings(folder):
+    """For a SearXNG that contacts nothing. They hold neither a secret nor the JSON format."""
+    (folder / "stub.py").write_text(ENGINE)
+    engine = {"name": "stub", "engine": str(folder / "stub"), "shortcut": "st"}
+    settings = {"use_default_settings": {"engines": {"keep_only": []}}, "engines": [engine], "plugins": {}}
+    (folder / "settings.yml").write_text(json.dumps(settings))
+    return {
+        "SEARXNG_URL": "embedded",
+        "SEARXNG_SETTINGS_PATH": str(folder / "settings.yml"),
+        "SEARXNG_MCP_SOURCE": os.environ.get("SEARXNG_MCP_SOURCE", ""),
+        "XDG_CACHE_HOME": str(folder / "cache"),
     }
-    stock = Path("/usr/share/doc/searx/examples/settings.yml").read_text()
-    settings = re.sub(r"^engines:.*?(?=^\w)", f"engines: [{json.dumps(engine)}]\n", stock, flags=re.M | re.S)
-    port = closed_port()
-    (tmp_path / "settings.yml").write_text(settings.replace("8888", str(port)).replace("ultrasecretkey", "test"))
-    environ = {"SEARX_SETTINGS_PATH": str(tmp_path / "settings.yml"), "PYTHONUNBUFFERED": "1"}
-    async with (
-        process([shutil.which("searx-run")], environ) as searx,
-        world.client(SEARXNG_URL=f"127.0.0.1:{port}") as call,
-    ):
-        await line_with(searx.stderr, "Running on")
-        assert "1. How tides work\nhttp://a.example/\nThe moon." in await call.ok("search", query="css :not tides")
-        assert "Valid: stub" in await call.error("search", query="tides", engines="gogle")
-    assert world.api.requests[0].form["q"] == 'css ":not" tides'
+
+
+def is_running(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    return False
+
+
+async def until_ended(pid):
+    with anyio.fail_after(20):
+        while is_running(pid):
+            await anyio.sleep(0.01)
+
+
+@needs_source
+async def test_real_searxng_gives_the_same_in_json_and_in_html(world, tmp_path):
+    config = read_settings(Config, embedded_settings(tmp_path) | {"SEARXNG_MCP_CACHE_SECONDS": "0"})
+    async with searxng_mcp.Tools(config) as tools:
+        assert 'About css ":not" tides' in await tools.search("css :not tides")
+        assert re.match(r"Answer: [\da-f-]{36}\n\n1. About Random uuid", await tools.search("random uuid"))
+        with pytest.raises(Failure, match="Valid: stub"):
+            await tools.search("tides", engines="gogle")
+        for json_off_until in (0, math.inf):
+            tools._app.searxng.embedded.json_off_until = json_off_until
+            text = await tools.search("kinds")
+            assert "Answer: Gezeiten: rise, fall; Flut\nInfobox: Tide: Sea. https://en.wikipedia.org/wiki/T" in text
+            assert re.search(r"c.example/\n```\ndef tide\(\):\n    return 2\n```\n\(stub.*\nfile: a.py\n", text)
+            assert "address: Light, 1, Pier Road, Hull" in text
+            assert all(part in text for part in ("port: Hull; depth: 9", "version: 1.2", "(2026-03-04; stub"))
+            assert re.search(r"Hull: 11 °C, Cloudy; \S*\d.* Hull: 17 °C", await tools.search("weather"))
+
+
+@needs_source
+@on_linux
+async def test_embedded_searxng_gets_no_secret_is_restarted_and_ends_with_us(world, tmp_path):
+    secrets = dict.fromkeys(("JINA_API_KEY", "SEARXNG_MCP_GITHUB_TOKEN", "OTHER_KEY"), "hunter2")
+    environ = {**os.environ, **embedded_settings(tmp_path), **secrets}
+    async with http_server(world, **environ) as (child, _, http):
+        pids = []
+        for page in (1, 2):
+            text = (await http.post("/mcp", json=rpc("search", query="process", page=page), timeout=50)).text
+            assert "pid: " in text
+            assert "hunter2" not in text
+            pids.append(int(re.search(r"pid: (\d+)", text)[1]))
+            os.kill(pids[0] if page == 1 else child.pid, signal.SIGKILL)
+        await until_ended(pids[1])
+
+
+@needs_source
+async def test_stale_copy_is_renewed_and_runs_on_if_that_fails(world, tmp_path):
+    config = read_settings(Config, embedded_settings(tmp_path))
+    async with aclosing(searxng_mcp.App(config)) as app:
+        world.api.serve("/source", await app.searxng.embedded.archive(), kind="application/x-gzip")
+    config = replace(config, source=f"{world.api.url}/source")
+
+    async def search():
+        async with searxng_mcp.Tools(config) as tools:
+            assert "About tides" in await tools.search("tides")
+
+    await asyncio.gather(search(), search())
+    await search()
+    marks = list(tmp_path.glob("cache/*/*/*/works"))
+    assert len(world.api.requests) == len(marks) == 2
+    for mark in marks:
+        os.utime(mark, (0, time.time() - 8 * 86_400))
+    world.api.serve("/source", archive({"top/searx/webapp.py": "raise SystemExit", "top/requirements.txt": ""}))
+    await search()
+    assert (len(world.api.requests), len(list(tmp_path.glob("cache/*/*/*")))) == (3, 2)
+
+
+def archive(files):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as tar:
+        for name, text in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(text)
+            tar.addfile(member, io.BytesIO(text.encode()))
+    return packed.getvalue()
+
+
+@cases(
+    ("route", "has_uv", "cause"),
+    [
+        (reply("", 404), False, "install uv"),
+        (reply("", 404), True, "HTTP 404"),
+        (reply(archive({"top/searx/webapp.py": PROSE})[:-40]), True, "damaged"),
+        (reply(archive({"top/README": ""})), True, "does not hold SearXNG"),
+        (reply(archive({"top/searx/webapp.py": "", "top/searx/../../../../out": ""})), True, "outside its folder"),
+        (reply(archive({"top/searx/webapp.py": ""})), True, "did not start (No such package)"),
+    ],
+    ids=range(6),
+)
+async def test_embedded_start_that_fails_names_the_cause_and_leaves_nothing(world, tmp_path, route, has_uv, cause):
+    world.api.routes["/source"] = route
+    if has_uv:
+        (tmp_path / "uv").write_text("#!/bin/sh\necho No such package >&2; exit 1")
+        (tmp_path / "uv").chmod(0o755)
+    settings = embedded_settings(tmp_path) | {"SEARXNG_MCP_SOURCE": f"{world.api.url}/source", "PATH": str(tmp_path)}
+    status, out, err = await shell(world, "--embedded", "search", "tides", **settings | {"SEARXNG_URL": ""})
+    assert (status, out, len(world.api.requests)) == (1, "", has_uv)
+    assert cause in err.splitlines()[-1]
+    assert list(tmp_path.glob("cache/*/*/*")) + list(tmp_path.glob("**/out")) == []
 
 
 # ---------------------------------------------------------------------------------------------------------------------

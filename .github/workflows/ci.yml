@@ -11,13 +11,14 @@ permissions:
 jobs:
   python:
     runs-on: ubuntu-latest
-    container: python:${{ matrix.python }}-bookworm # Debian 12, which packages searx
+    container: python:${{ matrix.python }}-bookworm
     strategy:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12", "3.13"]
     env:
       UV_PYTHON: ${{ matrix.python }}
+      SEARXNG_MCP_SOURCE: https://github.com/searxng/searxng/archive/HEAD.tar.gz
     steps:
       - uses: actions/checkout@v5
       - run: .ci/run
