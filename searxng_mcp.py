@@ -374,7 +374,7 @@ class Config:
         SEARXNG_MCP_SOURCE=str,
     )
     settings_path: str = setting("", "settings.yml of the embedded SearXNG", SEARXNG_SETTINGS_PATH=str)
-    cache_home: str = setting("~/.cache", "where its source is kept", XDG_CACHE_HOME=str, LOCALAPPDATA=str)
+    cache_home: str = setting("~/.cache", "where its source is kept", XDG_CACHE_HOME=str)
     user_agent: str = setting(f"searxng-mcp/{__version__}", "sent with every request", SEARXNG_USER_AGENT=header_value)
     max_bytes: int = setting(25_000_000, "largest download, in bytes", SEARXNG_MAX_CONTENT_BYTES=whole(1, 10**10))
     readers: tuple[str, ...] = setting(
@@ -5927,14 +5927,14 @@ class Reader:
             return [LOCAL], note
         if reason:
             return [], f"{note}, and SEARXNG_MCP_READERS leaves out the local one"
-        if errand.wants_html or can_convert(errand.url.path):
-            tiers.sort(key=attrgetter("is_outside"))
+        if LOCAL in tiers and (errand.wants_html or can_convert(errand.url.path)):
+            return [replace(LOCAL, head_starts=3), *(tier for tier in tiers if tier.is_outside)], ""
         return tiers, ""
 
     async def ask(self, source: Source, errand: Errand) -> Page:
         """The one place where a source is asked, and where it is left alone if it needs a rest."""
         host = errand.url.netloc.decode()
-        service = host if source is LOCAL else source.name
+        service = host if source.name == LOCAL.name else source.name
         async with self.slots.setdefault((source.name, host), asyncio.Semaphore(READS_PER_HOST)):
             if cause := self.rests.get(service):
                 left = math.ceil(self.rests.seconds_left(service))
@@ -5991,12 +5991,14 @@ def is_shell_of(page: Page, other: Page) -> bool:
 def verdict(outcomes: dict[Source, Page | Failure], doubted: list[Page], withheld: str, limit: float) -> Page:
     for page in successes(outcomes).values():
         return page
-    late = f"no answer within {limit:g} s (SEARXNG_MCP_READ_TIMEOUT_SECONDS)"
-    reasons = {source.name: late if isinstance(each, Unfinished) else str(each) for source, each in outcomes.items()}
+    is_settled = any(isinstance(outcome, Conclusive) for outcome in outcomes.values())
+    reasons = {}
     for source, outcome in outcomes.items():
-        if isinstance(outcome, Conclusive):
-            raise Failure(join_filled("; ", f"{source.name}: {outcome}", withheld))
-    if doubted:
+        if not isinstance(outcome, Unfinished):
+            reasons[source.name] = str(outcome)
+        elif not is_settled:
+            reasons[source.name] = f"no answer within {limit:g} s (SEARXNG_MCP_READ_TIMEOUT_SECONDS)"
+    if doubted and not is_settled:
         page = max(doubted, key=lambda each: len(each.document.text))
         told = f" When we asked, {reasons['local']}." if "local" in reasons else ""
         return replace(page, warning=f"This may not be the real page, as {page.doubt}.{told}")
@@ -6649,7 +6651,7 @@ async def check_reader(app: App, source: Source, url: str | None) -> str:
         return f"Reader local: ready, and `check URL` tries a page{extras}"
     errand = app.reader.errand(url or CHECK_URL)
     tiers, _ = await app.reader.tiers_for(errand)
-    if url and source not in tiers:
+    if url and source.name not in [tier.name for tier in tiers]:
         return f"Reader {source.name}: not asked, as this URL is only read locally"
     try:
         with deadline(app.config.read_timeout_seconds):

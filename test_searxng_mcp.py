@@ -9,6 +9,7 @@ import math
 import os
 import random
 import re
+import shutil
 import signal
 import socket
 import ssl
@@ -18,6 +19,7 @@ import tarfile
 import time
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, fields, replace
+from datetime import datetime
 from pathlib import Path
 from string import ascii_letters, ascii_lowercase, digits
 from urllib.parse import parse_qsl
@@ -190,10 +192,8 @@ class World(httpcore.AnyIOBackend):
     def config(self, **environ):
         defaults = {"SEARXNG_URL": self.searxng.url, "SEARXNG_MCP_READERS": "local"}
         config = read_settings(Config, defaults | {"SEARXNG_MCP_JINA_URL": self.jina.url} | environ)
-        apis = {
-            f"{name}_url": self.api.url
-            for name in ("github_api", "github_raw", "github_media", "stack_exchange", "arxiv")
-        }
+        names = ("github_api", "github_raw", "stack_exchange", "arxiv")
+        apis = {f"{name}_url": self.api.url for name in names} | {"github_media_url": self.api.url + "/media"}
         apis |= {"wikipedia_url": self.api.url + "/{language}", "markdown_new_url": self.markdown_new.url}
         return replace(config, resolve=self.resolve, backend=self, clock=lambda: self.now, **apis)
 
@@ -243,7 +243,7 @@ async def tiers(world):
     world.site.serve("*", ARTICLE)
     world.markdown_new.serve("/", {"success": True, "title": "Tides", "content": STORY})
     world.jina.serve("/", jina_reply(STORY))
-    async with world.client(head_start=0.25, SEARXNG_MCP_READERS="", JINA_API_KEY="jina-secret") as caller:
+    async with world.client(SEARXNG_MCP_READERS="", JINA_API_KEY="jina-secret") as caller:
         yield caller
 
 
@@ -1000,6 +1000,123 @@ async def test_views_share_one_download_and_a_fragment_says_that_it_chose(world,
     assert [request.target for request in world.site.requests] == ["/a.md"]
 
 
+GUIDE = f"""<h1>Guide</h1><p>{PROSE}<aside><a name=menu></a></aside>
+<div id=FUNCS><h2>Functions</h2><p>Intro.<p id=tip>A tip.<p>More.</div>
+<h2><a name="ü"></a>Objects</h2>
+<dl><dt id="sys.__hook__">sys.__hook__<dd>Saved.<dt id="sys.hook">sys.hook(x)<dd>Called.</dl>
+<dl><dt id="dt.dt.time">dt.time()<dd>The method.<dt id="dt.time">class dt.time(hour)<dd>The class.</dl>
+<h2>Options</h2>
+<dl><dt>-s<dd>Be silent.<dt>-S&lt;string&gt;<dd>Seek a string.<dt>-X &lt;option&gt;<dt>--extra=&lt;option&gt;
+<dd><p>Pass it on.<p>{PROSE}<dt>-z<dd>Zero.</dl>
+<div id=comments><p id=c1>A reader wrote. {PROSE}</div>"""
+
+
+@cases(
+    ("fragment", "section", "start", "end"),
+    [
+        ("FUNCS", "", "## Functions", "More."),
+        ("tip", "", "A tip.", "More."),
+        ("%C3%BC", "", "## Objects", "The class."),
+        ("menu", "", "## Functions", "More."),
+        ("sys.hook", "", "### sys.hook(x)", "Called."),
+        ("dt.time", "", "### class dt.time", "The class."),
+        ("c1", "", "A reader wrote.", "twice a day."),
+        ("", "sys.hook", "### sys.hook(x)", "Called."),
+        ("", "dt.time", "### class dt.time", "The class."),
+        ("", "-S", "**-S", "Seek a string."),
+        ("", "-s", "**-s", "Be silent."),
+        ("", "--extra", "**-X", "twice a day."),
+        ("tip", "Options > -z", "**-z", "Zero."),
+    ],
+)
+async def test_deep_link_or_section_opens_at_its_place_under_the_default_readers(
+    world, tiers, fragment, section, start, end
+):
+    world.site.serve("*", GUIDE)
+    body = body_of(await tiers.ok("read_url", url=f"http://site.example/#{fragment}", section=section))
+    assert body.startswith(start)
+    assert body.endswith(end)
+    assert world.markdown_new.requests == []
+
+
+async def test_what_names_nothing_is_said_so(world, call):
+    world.site.serve("/", GUIDE)
+    assert "#gone names nothing here" in await call.ok("read_url", url="http://site.example/#gone")
+    assert "#L2 names nothing here" in await call.ok("read_url", url="http://site.example/#L2")
+    assert "No section matches" in await call.error("read_url", url="http://site.example/", section="-Z")
+    assert "-X \\<option>**\n\n**--extra=\\<option>**\n\nPass it on." in await call.ok(
+        "read_url", url="http://site.example/", query="-X"
+    )
+
+
+async def test_offsets_of_an_outside_page_hold_after_a_section_was_read_locally(world, tiers):
+    first = await tiers.ok("read_url", url="http://site.example/", offset=9)
+    assert "Reader: local" in await tiers.ok("read_url", url="http://site.example/", section="tides")
+    assert await tiers.ok("read_url", url="http://site.example/", offset=9) == first
+
+
+@cases(("fragment", "shown"), [("L2", "b\r\n"), ("L2-L3", "b\r\n\x0cc\n"), ("L4C2-L3C1", "\x0cc\nd"), ("L4-99", "d")])
+async def test_lines_of_a_text_file(world, call, fragment, shown):
+    world.site.serve("/a.py", "a\nb\r\n\x0cc\nd", kind="text/plain")
+    assert body_of(await call.ok("read_url", url=f"http://site.example/a.py#{fragment}")) == shown
+    assert "has 4 lines" in await call.error("read_url", url="http://site.example/a.py#L5")
+
+
+EXACT = """# Ops
+
+Use `a ->> b` in C and C++, my\\_var\\*2 or **bold** [link text](http://h/abortsignal).
+
+An AbortSignal, wrapped
+  here; İ abortsignal.
+
+```
+x\\*2
+```"""
+
+
+@cases(
+    ("options", "count"),
+    [
+        ({"query": "->>"}, 1),
+        ({"query": "C++"}, 1),
+        ({"query": '"or bold link"'}, 1),
+        ({"find": "my_var*2"}, 1),
+        ({"find": "my\\_var"}, 1),
+        ({"find": "x*2"}, 0),
+        ({"find": "abortsignal"}, 2),
+        ({"find": "AbortSignal"}, 1),
+        ({"find": "wrapped here"}, 1),
+        ({"find": "h/abort", "links": False}, 1),
+        ({"find": "C#"}, 0),
+    ],
+)
+def test_find_counts_the_text_as_people_see_it(options, count):
+    assert re.search(r"(\d+) matches", view(EXACT, **options))[1] == str(count)
+
+
+async def test_match_comes_with_its_line_and_its_header_row(world, call):
+    rows = [f"port{number},{number}" for number in range(99)]
+    world.site.serve("/a.csv", "\r\n".join(["name,depth", *rows]), kind="text/csv")
+    world.site.serve("/", "<h2>Ports</h2><table><tr><th>name<th>depth" + "<tr><td>a<td>1" * 50 + "<tr><td>b<td>77")
+    text = await call.ok("read_urls", urls=["http://site.example/a.csv", "http://site.example/"], find="77")
+    assert re.search(r"\[… line 79 \| offset=\d+\]\nname,depth\nport77,77\n\n\[2 of 2 matches.\]", text)
+    assert re.search(r"\[… Ports \| offset=\d+\]\n\| name \| depth \|\n\| --- \| --- \|\n\| b \| 77 \|\n", text)
+
+
+def test_following_the_hints_yields_every_match():
+    rng = random.Random(7)
+    for _ in range(60):
+        markdown = re.sub(r"w(\d*7)\b", r"mark\1", random_markdown(rng)) + " mark0"
+        max_chars, offset, counted = rng.choice([500, 900, 4000]), 0, 0
+        while offset is not None:
+            text = view(markdown, max_chars, find="mark", offset=offset, links=rng.random() < 0.5)
+            hint = re.search(r"\[(\d+) of \d+ matches.(?: Continue with offset=(\d+).)?\]$", text)
+            assert text.count("mark") >= int(hint[1])
+            counted += int(hint[1])
+            offset = hint[2] and int(hint[2])
+        assert counted == markdown.count("mark")
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # Downloads
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1035,14 +1152,19 @@ async def test_front_matter_that_never_closes_is_text(world, call):
     assert body_of(await call.ok("read_url", url="http://site.example/")) == markdown
 
 
-def pdf(*pages):
+def pdf(*pages, bookmarks=()):
+    """A bookmark is a title and the index of its page."""
     streams = [f"BT /F1 12 Tf 20 700 Td ({text}) Tj ET" if text else "" for text in pages]
     kids = " ".join(f"{4 + 2 * index} 0 R" for index in range(len(pages)))
-    objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>"]
+    root = 4 + 2 * len(pages)
+    objects = [f"<</Type/Catalog/Pages 2 0 R/Outlines {root} 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>"]
     objects.append("<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>")
     for stream in streams:
         page = f"/Parent 2 0 R/MediaBox[0 0 600 800]/Resources<</Font<</F1 3 0 R>>>>/Contents {len(objects) + 2} 0 R"
         objects += [f"<</Type/Page{page}>>", f"<</Length {len(stream)}>>\nstream\n{stream}\nendstream"]
+    objects.append(f"<</First {root + 1} 0 R>>")
+    for title, page in bookmarks:
+        objects.append(f"<</Title({title})/Dest[{4 + 2 * page} 0 R/Fit]/Next {len(objects) + 2} 0 R>>")
     body = "".join(f"{number} 0 obj\n{text}\nendobj\n" for number, text in enumerate(objects, 1))
     return f"%PDF-1.4\n{body}trailer\n<</Root 1 0 R>>\n%%EOF".encode()
 
@@ -1087,6 +1209,87 @@ async def test_page_about_errors_is_a_page(world, call, html):
     assert body_of(await call.ok("read_url", url="http://site.example/")) == html_to_markdown(html)
 
 
+async def test_bookmarks_are_headings_and_pages_stay_visible(world, tiers):
+    lines = ") Tj 0 -14 Td (".join
+    pages = lines(["Paths", "Keep clear."]), lines(["Or else.", "2.1 Fires", "On Saturdays."])
+    world.site.serve("/rules.pdf", pdf(*pages, bookmarks=[("Paths", 0), ("Fires", 1)]), kind="application/pdf")
+    url = "http://site.example/rules.pdf"
+    paths = "# Paths\n\nKeep clear.\n\n[Page 2]\n\nOr else."
+    assert body_of(await tiers.ok("read_url", url=url)) == f"[Page 1]\n\n{paths}\n\n# 2.1 Fires\n\nOn Saturdays."
+    assert body_of(await tiers.ok("read_url", url=url, section="Paths")) == paths
+    assert body_of(await tiers.ok("read_url", url=f"{url}#page=1")) == "[Page 1]\n\n# Paths\n\nKeep clear."
+    assert "Fires > Page 2 | " in await tiers.ok("read_url", url=url, find="saturdays")
+    assert world.markdown_new.requests == []
+
+
+async def test_office_document_is_read_or_its_extra_is_named(world, call):
+    world.site.serve("/", rb"{\rtf1\ansi Keep no cockerels.\par}", kind="application/msword")
+    if searxng_mcp.can_convert(".docx"):
+        assert body_of(await call.ok("read_url", url="http://site.example/")) == "Keep no cockerels."
+    with pytest.raises(Failure, match="needs the documents extra"):
+        searxng_mcp.optional_module("not_installed", "a document", "documents", "package")
+
+
+NOTEBOOK = {
+    "cells": [
+        {"cell_type": "markdown", "source": ["# Tides\n", "![](data:image/png;base64,AAAA)"]},
+        {"cell_type": "code", "source": "1 + 1", "outputs": [{"data": {"text/plain": ["2"]}}]},
+        {
+            "cell_type": "code",
+            "source": ["plot()"],
+            "outputs": [{"data": {"image/png": "AAAA"}}, {"ename": "KeyError", "evalue": "x"}],
+        },
+    ],
+    "metadata": {"language_info": {"name": "python"}},
+}
+RSS = """<?xml version="1.0"?><rss><channel><title>News</title><item><title>Seed swap</title><link>/a</link>
+<pubDate>Wed, 04 Mar 2026</pubDate><description>&lt;p&gt;Bring &lt;b&gt;seeds&lt;/b&gt;</description></item>"""
+ATOM = """<feed xmlns="http://www.w3.org/2005/Atom"><entry><title>Rent</title><link rel="self" href="/x"/>
+<link href="http://h/b"/><updated>2026-03-04T05:06:07Z</updated><summary>Up.</summary></entry></feed>"""
+
+
+@cases(
+    ("body", "kind", "expected"),
+    [
+        (
+            json.dumps(NOTEBOOK),
+            "text/plain",
+            "# Tides\n![](data:)\n\n```python\n1 + 1\n```\n\nOutput:\n\n```\n2\n```\n\n```python\nplot()\n```\n\n"
+            "[Output: image/png]\n\nOutput:\n\n```\nKeyError: x\n```",
+        ),
+        (RSS, "application/rss+xml", "## Seed swap\n\nWed, 04 Mar 2026, http://site.example/a\n\nBring **seeds**"),
+        (ATOM, "text/html", "## Rent\n\n2026-03-04, http://h/b\n\nUp."),
+        ('{"metadata": {"cells": "<b>"}}', "application/json", '{"metadata": {"cells": "<b>"}}'),
+        ('["<b>a</b> &amp;  *b*"]', "text/html", '["<b>a</b> &amp;  *b*"]'),
+    ],
+    ids=range(5),
+)
+async def test_notebooks_and_feeds_are_rendered_unless_the_full_page_is_wanted(world, call, body, kind, expected):
+    world.site.serve("/", body, kind=kind)
+    assert body_of(await call.ok("read_url", url="http://site.example/")) == expected
+    assert body_of(await call.ok("read_url", url="http://site.example/", full_page=True)) == body
+
+
+async def test_html_under_the_label_of_a_pdf_is_html(world, call):
+    world.site.serve("/a.pdf", f"<!doctype html>{ARTICLE}", kind="application/pdf")
+    assert "# How tides work" in await call.ok("read_url", url="http://site.example/a.pdf")
+
+
+async def test_text_in_an_undeclared_charset_is_an_error_and_a_few_lost_letters_a_warning(world, call):
+    world.site.serve("/many", "<p>Приливы и отливы".encode("cp1251"))
+    world.site.serve("/few", f"<p>Café. {PROSE}".encode("cp1252"))
+    assert "declares no charset and is not UTF-8" in await call.error("read_url", url="http://site.example/many")
+    assert "\nWarning: The page declares no charset" in await call.ok("read_url", url="http://site.example/few")
+
+
+async def test_header_gives_the_price_and_the_next_page(world, call):
+    offer = {"@type": "Product", "name": "Kettle", "offers": {"price": "39.00", "priceCurrency": "EUR"}}
+    head = f'<link rel=next href="?page=2"><script type="application/ld+json">{json.dumps(offer)}</script>'
+    world.site.serve("/", head + ARTICLE)
+    text = await call.ok("read_url", url="http://site.example/")
+    assert "\nPrice: 39.00 EUR\nNext page: http://site.example/?page=2\n" in text
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # Cache
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1128,6 +1331,77 @@ async def test_cancelling_stops_a_download_only_when_nobody_else_waits(world, ca
     assert not second.done()
     second.cancel()
     await world.site.until(lambda: not world.site.connections)
+
+
+def test_cache_counts_all_that_a_page_holds():
+    long = "x" * 1_000_000
+    assert Page("", "", Document("a"), Facts(title=long)).memory() > 1_000_000
+    assert Page("", "", Document("a", anchors={long: 0})).memory() > 1_000_000
+
+
+def costly_pdf(content, levels):
+    """Forms that each draw the one before ten times, down to this content."""
+    first = pdf("a").partition(b"trailer")[0].decode().replace("BT /F1 12 Tf 20 700 Td (a) Tj ET", "/X Do".ljust(32))
+    body = first.replace("/Resources<<", f"/Resources<</XObject<</X {levels + 20} 0 R>>")
+    for number in range(20, levels + 21):
+        stream = "/X Do " * 10 if number > 20 else content
+        about = f"/Subtype/Form/BBox[0 0 9 9]/Resources<</XObject<</X {number - 1} 0 R>>/Font<</F1 3 0 R>>>>"
+        body += f"{number} 0 obj\n<<{about}/Length {len(stream)}>>\nstream\n{stream}\nendstream\nendobj\n"
+    return f"{body}trailer\n<</Root 1 0 R>>\n%%EOF".encode()
+
+
+HUNGRY_PDF = costly_pdf("BT /F1 1 Tf (a) Tj ET", 9)
+SLOW_PDF = costly_pdf("q Q " * 200_000, 5)
+
+
+def children_of(pid):
+    return {int(each) for file in Path(f"/proc/{pid}/task").glob("*/children") for each in file.read_text().split()}
+
+
+async def new_child(pid, known=()):
+    with anyio.fail_after(20):
+        while not (new := children_of(pid) - set(known)):
+            await anyio.sleep(0.01)
+    return new.pop()
+
+
+@on_linux
+async def test_pdf_that_eats_memory_fails_alone(world, call):
+    world.site.serve("/hungry", HUNGRY_PDF)
+    world.site.serve("/sound", pdf("Sound"))
+    assert "too much memory" in await call.error("read_url", url="http://site.example/hungry")
+    assert "Sound" in await call.ok("read_url", url="http://site.example/sound")
+
+
+@on_linux
+async def test_slow_conversion_blocks_no_other_and_ends_with_its_call_or_its_parent(world):
+    world.api.serve("/slow", SLOW_PDF)
+    world.api.serve("/sound", pdf("Sound"))
+    async with http_server(world) as (child, _, http):
+        left = asyncio.create_task(http.post("/mcp", json=rpc("read_url", url=f"{world.api.url}/slow")))
+        slow = await new_child(child.pid)
+        assert "Sound" in (await http.post("/mcp", json=rpc("read_url", url=f"{world.api.url}/sound"))).text
+        idle = await new_child(child.pid, [slow])
+        assert not left.done()
+        left.cancel()
+        await until_ended(slow)
+        running = asyncio.create_task(http.post("/mcp", json=rpc("read_url", url=f"{world.api.url}/slow?again")))
+        await world.api.until(lambda: len(world.api.requests) == 3)
+        await http.get("/health")
+        child.kill()
+        await until_ended(idle)
+        await asyncio.gather(running, return_exceptions=True)
+
+
+@on_linux
+async def test_large_page_is_converted_in_a_worker_that_may_have_been_killed(world, call):
+    world.site.serve("*", f"{ARTICLE}<!--{'x' * 2_000_000}-->")
+    known = children_of(os.getpid())
+    assert "How tides work" in await call.ok("read_url", url="http://site.example/first")
+    worker = await new_child(os.getpid(), known)
+    os.kill(worker, signal.SIGKILL)
+    await until_ended(worker)
+    assert "How tides work" in await call.ok("read_url", url="http://site.example/second")
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1236,6 +1510,98 @@ async def test_proxy_serves_pages_but_not_a_loopback_searxng(world):
 )
 def test_no_proxy_takes_networks_ports_and_domains(url, direct):
     assert searxng_mcp.bypasses_proxy(httpx.URL(url), "[::1], 10.0.0.0/8,a.b:81,.c.d") == direct
+
+
+@cases("same_origin", [True, False])
+async def test_token_and_trust_stay_with_the_origin_of_a_service(world, same_origin):
+    target = world.api.url if same_origin else "http://other.example"
+    world.api.serve("/repos/o/r/readme", "", 301, location=f"{target}/moved")
+    stub = world.api if same_origin else world.site
+    stub.serve("/moved", "# Read me")
+    async with world.client(SEARXNG_MCP_GITHUB_TOKEN="gh") as call:
+        assert "Reader: github" in await call.ok("read_url", url="https://github.com/o/r")
+    assert ("authorization" in stub.requests[-1].headers) == same_origin
+
+
+async def test_redirect_from_a_trusted_service_is_guarded(world, call):
+    world.api.serve("/repos/o/r/readme", "", 301, location=world.backup.url)
+    world.backup.serve("/", "# Private")
+    assert "github: 127.0.0.1 is not a public address" in await call.error("read_url", url="http://github.com/o/r")
+    assert world.backup.requests == []
+
+
+@cases("how", ["header", "meta"])
+async def test_cookies_last_for_one_chain_of_redirects(world, call, how):
+    def to(path, **headers):
+        refresh = f'<meta http-equiv="refresh" content="0;url={path}">'
+        return reply(refresh, 302 if how == "header" else 200, location=path, **headers)
+
+    world.site.serve("/", lambda request: reply(ARTICLE) if request.headers.get("cookie") == "id=1" else to("/set"))
+    world.site.routes["/set"] = to("/", set_cookie="id=1; Path=/")
+    for number in range(2):
+        assert "How tides work" in await call.ok("read_url", url=f"http://site.example/?{number}")
+    assert ["cookie" in request.headers for request in world.site.requests] == [False, False, True] * 2
+
+
+async def test_redirects_of_both_kinds_are_counted_together(world, call):
+    world.site.serve("/a", "", 302, location="/b")
+    world.site.serve("/b", '<meta http-equiv="refresh" content="0;url=/a">')
+    assert "10 redirects" in await call.error("read_url", url="http://site.example/a")
+    assert len(world.site.requests) == 11
+
+
+async def test_connection_that_closes_as_it_is_reused_is_tried_once_more(world, call):
+    async def close(reader, writer):
+        writer.transport.abort()
+
+    for stub, body in ((world.site, ARTICLE), (world.searxng, results(hit(1)))):
+        stub.serve("*", lambda _, stub=stub, body=body: close if len(stub.requests) in (2, 3) else reply(body))
+        stub.serve("/config", ABOUT)
+    await call.ok("search", query="first")
+    assert "Title 1" in await call.ok("search", query="second")
+    await call.ok("read_url", url="http://site.example/first")
+    assert "broke off" in await call.error("read_url", url="http://site.example/second")
+    assert len(world.site.requests) == 3
+
+
+async def test_hanging_host_gets_six_connections_and_others_go_on(world, call):
+    world.site.serve("*", lambda request: hang if request.headers["host"] == "slow.example" else reply(ARTICLE))
+    urls = [[f"http://slow.example/{batch}-{n}" for n in range(10)] for batch in range(7)]
+    batches = [asyncio.create_task(call.ok("read_urls", urls=each)) for each in urls]
+    await world.site.until(lambda: len(world.site.requests) >= 6)
+    await call.ok("read_url", url="http://site.example/")
+    assert len(world.site.requests) == 7
+    for batch in batches:
+        batch.cancel()
+
+
+@cases(("wait", "asked"), [(120, 1), (None, 2)])
+async def test_site_that_asks_for_a_wait_is_left_alone(world, call, wait, asked):
+    world.site.serve("*", "", 429, retry_after=wait)
+    assert ("a wait of 120 s" in await call.error("read_url", url="http://site.example/a")) == bool(wait)
+    assert "429" in await call.error("read_url", url="http://site.example/b")
+    assert len(world.site.requests) == asked
+    world.site.serve("*", ARTICLE)
+    await call.ok("read_url", url="http://other.example/")
+    world.now += 121
+    await call.ok("read_url", url="http://site.example/b")
+
+
+@cases(
+    ("name", "options", "cause"),
+    [("other.example", {}, "mismatch"), ("127.0.0.1", {"not_after": datetime(2001, 1, 1)}, "has expired")],
+)
+async def test_bad_certificate_gives_its_real_cause(world, tmp_path, name, options, cause):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert(name, **options).configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    async with (
+        aclosing(await Stub().start(tls)) as secure,
+        world.client(SEARXNG_URL=secure.url, SSL_CERT_FILE=str(tmp_path / "ca.pem")) as call,
+    ):
+        text = await call.error("search", query="tides")
+    assert cause in text
+    assert "private CA" not in text
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1811,6 +2177,45 @@ async def test_other_pages_of_those_sites_go_to_the_tiers(world, call, url):
     assert world.api.requests == []
 
 
+async def test_readme_links_are_absolute_and_a_comment_can_be_linked(world, call):
+    world.api.serve("/repos/o/r/readme", "See [a](docs/a.md), [b](/b.md) and `[c](c.md)`.\n\n[d]: d.md")
+    assert body_of(await call.ok("read_url", url="https://github.com/o/r")) == (
+        "See [a](https://github.com/o/r/blob/HEAD/docs/a.md), [b](https://github.com/o/r/blob/HEAD/b.md) and "
+        "`[c](c.md)`.\n\n[d]: https://github.com/o/r/blob/HEAD/d.md"
+    )
+    world.api.serve("/repos/o/r/issues/1", ISSUE)
+    world.api.serve("/repos/o/r/issues/1/comments", [comment(day, html_url=f"x#issuecomment-{day}") for day in (2, 3)])
+    text = await call.ok("read_url", url="github.com/o/r/issues/1#issuecomment-2")
+    assert body_of(text) == "## Comment by ann, 2026-01-02\n\nText 2"
+
+
+async def test_private_file_is_read_with_the_token_and_an_lfs_pointer_is_followed(world):
+    world.api.serve("/repos/o/r/contents/a.py", lambda request: reply(f"on {request.form['ref']}"))
+    world.api.serve("/o/r/main/big.csv", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 3")
+    world.api.serve("/media/o/r/main/big.csv", "a,b")
+    async with world.client(SEARXNG_MCP_GITHUB_TOKEN="gh") as call:
+        assert body_of(await call.ok("read_url", url="https://github.com/o/r/blob/fix/x/a.py")) == "on fix/x"
+        assert body_of(await call.ok("read_url", url="https://github.com/o/r/blob/main/big.csv")) == "a,b"
+    assert all(("authorization" in each.headers) == each.path.startswith("/repos") for each in world.api.requests)
+
+
+async def test_wikipedia_has_the_last_word_and_an_odd_article_rests_nothing(world, tiers):
+    assert "no article" in await tiers.error("read_url", url="https://en.wikipedia.org/wiki/Tidez")
+    world.api.serve("*", f"<p>{PROSE}")
+    for url in ("en.wikipedia.org/wiki/Untitled", "en.wikipedia.org/wiki/Jaws:_Two", "zh.wikipedia.org/zh-tw/Tide"):
+        assert "Reader: wikipedia" in await tiers.ok("read_url", url=url)
+    assert world.api.requests[-1].headers["accept-language"] == "zh-tw"
+    assert world.markdown_new.requests == world.site.requests == []
+
+
+async def test_arxiv_is_not_asked_again_in_any_way_after_its_403(world, tiers):
+    world.api.serve("*", "", 403)
+    for path in ("pdf/2401.00001", "abs/2401.00002", "list/math/new"):
+        assert "403" in await tiers.error("read_url", url=f"http://arxiv.org/{path}")
+    assert len(world.api.requests) == 1
+    assert world.markdown_new.requests == world.jina.requests == world.site.requests == []
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # Reader tiers
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1845,6 +2250,16 @@ async def test_public_url_goes_to_markdown_new_without_its_fragment(world, tiers
         "3f9a1c7be2d9.tunnel.example/",
         "site.example/a;jsessionid=1",
         "site.example/data.json",
+        "site.example/read/kqzwvbnxtrpd",
+        "site.example/abc-defg-hij",
+        "site.example/j/84512039671",
+        "site.example/3xYz9Qa",
+        "site.example/verification/notes",
+        "site.example/tides?note=water",
+        "staging.site.example/",
+        "acme.atlassian.net/",
+        "github.com/owner/private/tree/main",
+        "github.com/owner/notes",
     ],
 )
 async def test_other_urls_stay_on_this_machine(world, tiers, address):
@@ -1904,15 +2319,17 @@ async def test_readers_out_of_quota_rest_for_as_long_as_they_ask(world, tiers):
         assert (len(world.markdown_new.requests), len(world.jina.requests)) == (1, asked)
 
 
-async def test_slow_readers_are_overtaken_and_asked_again(world, tiers):
+async def test_slow_readers_are_overtaken_and_asked_again(world):
+    world.site.serve("*", ARTICLE)
     world.markdown_new.serve("/", hang)
     world.jina.serve("/", hang)
-    assert (await tiers.ok("read_urls", urls=[f"http://site.example/{n}" for n in range(3)])).count(
-        "Reader: local"
-    ) == 3
-    await world.jina.until(lambda: not world.jina.connections)
-    world.jina.serve("/", jina_reply(STORY))
-    assert "Reader: jina" in await tiers.ok("read_url", url="http://site.example/next")
+    async with world.client(head_start=0.1, SEARXNG_MCP_READERS="") as call:
+        text = await call.ok("read_urls", urls=[f"http://site.example/{n}" for n in range(6)])
+        assert text.count("Reader: local") == 6
+        await world.jina.until(lambda: not world.jina.connections)
+        world.site.serve("*", "<p>Please enable JavaScript.")
+        world.jina.serve("/", jina_reply(STORY))
+        assert "Reader: jina" in await call.ok("read_url", url="http://site.example/next")
 
 
 async def test_without_the_local_reader_a_private_url_goes_nowhere(world):
@@ -1937,6 +2354,127 @@ async def test_only_a_prompt_refresh_to_another_url_is_followed(world, call, tag
     world.site.serve("/", tag + ARTICLE)
     world.site.serve("/next", "<p>Moved here")
     assert ("Moved here" in await call.ok("read_url", url="http://site.example/")) == followed
+
+
+@cases(("address", "reader"), [(PUBLIC, "markdown.new"), ("10.0.0.1", "")])
+async def test_only_a_host_with_a_public_address_goes_out(world, tiers, address, reader):
+    world.names["site.example"] = [address]
+    result = await tiers.client.call_tool("read_url", {"url": "http://site.example/tides"})
+    assert (f"Reader: {reader}" if reader else "was withheld") in result.content[0].text
+    assert (len(world.markdown_new.requests), len(world.jina.requests)) == (bool(reader), 0)
+
+
+@cases("full_page", [False, True])
+async def test_full_page_is_read_locally(world, tiers, full_page):
+    await tiers.ok("read_url", url="http://site.example/tides", full_page=full_page)
+    assert (len(world.markdown_new.requests), len(world.site.requests)) == (not full_page, full_page)
+
+
+@cases(
+    ("address", "goes_out"),
+    [("site.example/3xYz9Qa", True), ("github.com/o/r/tree/main", True), ("bo:pw@site.example/a", False)],
+)
+async def test_url_that_a_search_returned_is_known_to_be_public(world, tiers, address, goes_out):
+    world.searxng.serve("/search", results(hit(1, url=f"http://{address}")))
+    await tiers.ok("search", query="tides")
+    await tiers.ok("read_url", url=f"http://{address}")
+    await tiers.ok("read_url", url=f"http://{address}?key=1")
+    assert len(world.markdown_new.requests) == goes_out
+
+
+async def test_tracking_parameters_are_not_passed_on(world, tiers):
+    await tiers.ok("read_url", url="http://site.example/tides?utm_source=x9Qz7&page=2&gclid=8Zq1")
+    assert json.loads(world.markdown_new.requests[0].body)["url"] == "http://site.example/tides?page=2"
+
+
+PRODUCT = {"@type": "Product", "offers": {"price": "39", "priceCurrency": "EUR"}}
+CLUTTERED = f"""---
+title: Tides
+author: Ann
+date: 2026-03-04
+---
+
+[Skip to content](#main)
+
+* [Home](/)
+* [Shop](/shop) | [Blog](/blog)
+
+# Tides
+
+See [the table](../table "Title"), [this](javascript:f()) and `[x](y)`. {STORY}
+
+[Imprint](/imprint) [2](?page=2)
+
+```json
+{json.dumps({"@context": "https://schema.org", "@type": "WebSite"})}
+{json.dumps(PRODUCT)}
+```"""
+
+
+@cases("reader", ["markdown.new", "local"])
+async def test_markdown_of_a_whole_page_is_tidied(world, reader):
+    world.markdown_new.serve("/", {"success": True, "title": "Converted Content", "content": CLUTTERED})
+    world.site.serve("*", CLUTTERED, kind="text/markdown")
+    async with world.client(SEARXNG_MCP_READERS=reader) as call:
+        assert await call.ok("read_url", url="http://site.example/sea/tides") == (
+            f"Title: Tides\nURL: http://site.example/sea/tides\nReader: {reader} | Author: Ann | Published: 2026-03-04"
+            "\nPrice: 39.00 EUR\nNext page: http://site.example/sea/tides?page=2\n\n"
+            f"# Tides\n\nSee [the table](http://site.example/table), this and `[x](y)`. {STORY}"
+        )
+
+
+DOUBTFUL = [
+    f"Zugriff verweigert.\n\n```json\n{json.dumps(PRODUCT | {'description': STORY})}\n```",
+    f"%PDF-1.4 {STORY}",
+    f"# a.pdf\n## Metadata\n- Pages=1\n## Contents\n{STORY}",
+    f"{STORY}\n" + "* [Another story about the sea](/a)\n" * 30 + "The end.",
+]
+
+
+@cases("content", DOUBTFUL, ids=range(4))
+async def test_doubtful_page_sends_the_local_reader_to_look_next(world, tiers, content):
+    world.markdown_new.serve("/", {"success": True, "content": content})
+    assert "Reader: local" in await tiers.ok("read_url", url="http://site.example/good")
+    world.site.serve("*", ARTICLE, 404)
+    assert "404" in await tiers.error("read_url", url="http://site.example/gone")
+    assert world.jina.requests == []
+    world.site.serve("*", ARTICLE, 403)
+    assert "Reader: jina" in await tiers.ok("read_url", url="http://site.example/blocked")
+    world.jina.serve("/", {}, 422)
+    text = await tiers.ok("read_url", url="http://site.example/last")
+    assert re.search(r"Reader: markdown.new\n(.*\n)?Warning: This may not be the real page.*HTTP 403", text)
+
+
+async def test_short_page_from_outside_beats_the_shell_that_it_was_made_from(world, tiers):
+    world.markdown_new.serve("/", {"success": True, "content": PROSE})
+    world.jina.serve("/", {}, 422)
+    world.site.serve("*", "<p>Ladataan…")
+    assert body_of(await tiers.ok("read_url", url="http://site.example/")) == PROSE.strip()
+
+
+async def test_doubtful_markdown_of_a_site_gives_way_to_its_html(world, call):
+    offered = reply(DOUBTFUL[3], kind="text/markdown")
+    world.site.serve("/", lambda request: offered if "markdown" in request.headers["accept"] else reply(ARTICLE))
+    assert body_of(await call.ok("read_url", url="http://site.example/")).startswith("# How tides work")
+
+
+@cases(("status", "asked"), [(502, 5), (403, 5), (422, 7)])
+async def test_reader_that_refuses_page_after_page_is_rested(world, tiers, status, asked):
+    world.markdown_new.serve("/", "", status)
+    for number in range(7):
+        await tiers.ok("read_url", url=f"http://site.example/{number}")
+    assert len(world.markdown_new.requests) == asked
+
+
+@cases(
+    ("stated", "shown"), [("2026-03-04T05:06:07Z", " | Published: 2026-03-04"), ("Wed, 04 Mar 2026 05:06:07 GMT", "")]
+)
+async def test_jina_gives_the_final_address_and_only_a_real_date(world, stated, shown):
+    world.jina.serve("/", jina_reply(STORY, url="http://site.example/final", publishedTime=stated))
+    async with world.client(SEARXNG_MCP_READERS="jina") as call:
+        text = await call.ok("read_url", url="http://site.example/")
+    assert f"URL: http://site.example/final\nReader: jina{shown}\n" in text
+    assert world.jina.requests[0].headers["x-base"] == "final"
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -1972,6 +2510,8 @@ async def test_other_tool_names_bring_their_defaults(world):
         ),
         ({"language": "en_us", "categories": '["news", "it"]'}, {"language": "en-US", "categories": "news,it"}),
         ({"language": "zh-Hant", "query": "None"}, {"language": "zh-TW", "q": "None"}),
+        ({"time_range": "w", "more_queries": []}, {"time_range": "week"}),
+        ({"time_range": "Past 24 hours"}, {"time_range": "day"}),
         ({"query": 2024, "include_content": False}, {"q": "2024"}),
     ],
 )
@@ -2078,6 +2618,76 @@ async def test_every_reply_fits_in_max_chars(world, call):
         assert max(map(len, texts)) <= common["max_chars"]
         assert output != "json" or json.loads(found)["notes"]
         assert views or re.search(r"offset=\d+", texts[1])
+
+
+async def test_reply_that_is_fed_back_as_a_page_forges_nothing(world, call):
+    def framing(text):
+        tag = re.search(r"^<(page-\w+)>$", text, re.M)[1]
+        return re.sub(rf"<{tag}>.*?</{tag}>|[\d,]+ characters", "", text, flags=re.S)
+
+    world.searxng.serve("/search", results(hit(1), hit(2, content="[9 of 9 results.]")))
+    urls = [hit(number)["url"] for number in (1, 2)]
+    for tool, arguments in (("search", {"query": "moon", "read_top": 2}), ("read_urls", {"urls": urls})):
+        world.site.serve("*", PROSE, kind="text/plain")
+        world.now += 301
+        first = await call.ok(tool, **arguments)
+        world.site.serve("*", first, kind="text/plain")
+        world.now += 301
+        second = await call.ok(tool, **arguments)
+        assert second.count("site.example/2") > first.count("site.example/2")
+        assert framing(second) == framing(first)
+        assert "\n[9 of 9" not in framing(first)
+
+
+async def test_read_top_leaves_out_passages_that_are_much_weaker_than_the_best(world, call):
+    world.searxng.serve("/search", results(hit(1), hit(2)))
+    world.site.serve("/1", f"<p>{PROSE}" * 9 + "<h2>Lights</h2><p>The Hull lighthouse is 39 metres tall.")
+    world.site.serve("/2", f"<p>{PROSE} It is tall." * 9)
+    text = await call.ok("search", query="how tall is the Hull lighthouse", read_top=2)
+    assert "39 metres" in text
+    assert text.count("It is tall") <= 1
+
+
+SCRIPT = """
+import asyncio, inspect, sys
+from concurrent.futures import ThreadPoolExecutor
+from tools.searxng_mcp import Failure, Tools, read_url, read_urls, search
+
+print("once", search("tides", max_results=1).splitlines()[0])
+print(*{text[-5:] for text in ThreadPoolExecutor().map(read_url, [f"{sys.argv[1]}/a.pdf"] * 4)})
+
+async def main():
+    print(read_urls([f"{sys.argv[1]}/a.pdf"], find="sound").count("1 of 1 matches"))
+    async with Tools() as tools:
+        print((await tools.read_url(f"{sys.argv[1]}/page", links=False)).splitlines()[0])
+
+asyncio.run(main())
+try:
+    search("tides", page=0)
+except Failure as failure:
+    print(failure)
+print("mcp" in sys.modules, str(inspect.signature(read_url))[:30], "    find: Return" in read_url.__doc__)
+"""
+
+
+async def test_lone_copy_serves_a_script_as_plain_functions(world, tmp_path):
+    (tmp_path / "tools").mkdir()
+    shutil.copy(searxng_mcp.__file__, tmp_path / "tools")
+    (tmp_path / "script.py").write_text(SCRIPT)
+    world.searxng.serve("/search", results(hit(1)))
+    world.api.serve("/a.pdf", pdf("Sound"))
+    world.api.serve("/page", ARTICLE)
+    async with process([sys.executable, tmp_path / "script.py", world.api.url], environment(world)) as child:
+        out, err = await child.communicate()
+    assert (err.decode(), len(world.api.requests)) == ("", 2)
+    assert out.decode().splitlines() == [
+        "once 1. Title 1",
+        "Sound",
+        "1",
+        "Title: Tides",
+        "page takes a whole number from 1 to 1,000.",
+        "False (url: str, *, query: str = '', True",
+    ]
 
 
 # ---------------------------------------------------------------------------------------------------------------------
