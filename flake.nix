@@ -105,7 +105,7 @@
               example = "https://search.example.org";
               description = "SearXNG instance, or several separated by commas. It enters the store: no password here.";
             };
-            localSearx = lib.mkEnableOption "a local services.searx with JSON on, as the backend";
+            localSearx = lib.mkEnableOption "a local services.searx with JSON on and a generated secret, as the backend";
             openFirewall = lib.mkEnableOption "the firewall rule for the port";
             searxngUrlFile = secretFile "File holding a SearXNG URL with a password, in place of searxngUrl.";
             jinaApiKeyFile = secretFile "File holding the Jina Reader API key.";
@@ -132,6 +132,33 @@
             services.searx = lib.mkIf cfg.localSearx {
               enable = true;
               settings.search.formats = [ "html" "json" ];
+              # searx-init fills this in as it writes the settings to /run, where uWSGI reads them too.
+              # The variable is not SEARXNG_SECRET, which stays the user's and overrides the settings.
+              settings.server.secret_key = lib.mkDefault "$GENERATED_SEARX_SECRET";
+            };
+            systemd.services.searx-init = lib.mkIf cfg.localSearx {
+              requires = [ "searxng-mcp-secret.service" ];
+              after = [ "searxng-mcp-secret.service" ];
+              # A list, so that it joins services.searx.environmentFile instead of conflicting with it.
+              serviceConfig.EnvironmentFile = [ "/var/lib/searxng-mcp-secret/env" ];
+            };
+            systemd.services.searxng-mcp-secret = lib.mkIf cfg.localSearx {
+              description = "Secret key for the local SearXNG";
+              script = ''
+                cd "$STATE_DIRECTORY"
+                if [ ! -s env ]; then
+                  key=$(od -An -N32 -tx1 /dev/urandom)
+                  echo "GENERATED_SEARX_SECRET=$(echo "$key" | tr -d ' \n')" >env.new
+                  mv env.new env
+                fi
+              '';
+              serviceConfig = {
+                Type = "oneshot";
+                DynamicUser = true;
+                StateDirectory = "searxng-mcp-secret";
+                StateDirectoryMode = "0700";
+                UMask = "0077";
+              };
             };
             services.searxng-mcp.searxngUrl = lib.mkIf cfg.localSearx (
               lib.mkDefault "http://127.0.0.1:${toString searxPort}"
