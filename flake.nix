@@ -14,8 +14,17 @@
           system: f system nixpkgs.legacyPackages.${system}
         );
 
+      # Those of the named packages that this nixpkgs has.
+      available = ps: builtins.concatMap (name: nixpkgs.lib.optional (ps ? ${name}) ps.${name});
+
       # nixpkgs ships the 2.x SDK as mcp_2 for as long as mcp means 1.x.
-      dependencies = ps: [ (ps.mcp_2 or ps.mcp) ps.httpx ps.lxml ps.pypdfium2 ];
+      dependencies =
+        ps:
+        [ (ps.mcp_2 or ps.mcp) ps.anyio ps.httpx ps.lxml ps.pypdfium2 ]
+        ++ available ps [ "httpcore" "firecrawl-anydoc" ];
+      testDependencies = ps: [ ps.trustme ] ++ available ps [ "markdown-it-py" ];
+      shellDependencies =
+        ps: dependencies ps ++ testDependencies ps ++ [ ps.mypy ps.pytest ] ++ available ps [ "types-lxml" ];
     in
     {
       packages = eachSystem (
@@ -28,7 +37,7 @@
             build-system = [ pkgs.python3Packages.hatchling ];
             dependencies = dependencies pkgs.python3Packages;
             # cacert: the builder points SSL_CERT_FILE at a file that does not exist.
-            nativeCheckInputs = [ pkgs.python3Packages.pytestCheckHook pkgs.python3Packages.trustme pkgs.cacert ];
+            nativeCheckInputs = [ pkgs.python3Packages.pytestCheckHook pkgs.cacert ] ++ testDependencies pkgs.python3Packages;
             pythonImportsCheck = [ "searxng_mcp" ];
             __darwinAllowLocalNetworking = true;
             meta = {
@@ -52,7 +61,7 @@
       devShells = eachSystem (
         _: pkgs: {
           default = pkgs.mkShell {
-            packages = [ (pkgs.python3.withPackages (ps: dependencies ps ++ [ ps.mypy ps.pytest ps.trustme ])) pkgs.ruff ];
+            packages = [ (pkgs.python3.withPackages shellDependencies) pkgs.ruff ];
           };
         }
       );
