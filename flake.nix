@@ -8,6 +8,14 @@
     let
       inherit (builtins.fromTOML (builtins.readFile ./pyproject.toml)) project;
 
+      # Matched line by line: a pattern that spans the whole file can overflow the regex engine's stack.
+      version =
+        let
+          lines = builtins.filter builtins.isString (builtins.split "\n" (builtins.readFile ./searxng_mcp.py));
+          matches = builtins.filter builtins.isList (map (builtins.match ''__version__ = "([^"]+)".*'') lines);
+        in
+        if matches == [ ] then throw "searxng_mcp.py sets no __version__" else builtins.head (builtins.head matches);
+
       eachSystem =
         f:
         nixpkgs.lib.genAttrs [ "x86_64-linux" "aarch64-linux" "aarch64-darwin" ] (
@@ -31,7 +39,7 @@
         _: pkgs: {
           default = pkgs.python3Packages.buildPythonApplication {
             pname = "searxng-mcp";
-            inherit (project) version;
+            inherit version;
             pyproject = true;
             src = self;
             build-system = [ pkgs.python3Packages.hatchling ];
