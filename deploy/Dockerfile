@@ -2,7 +2,7 @@
 FROM python:3.13-slim AS build
 WORKDIR /src
 COPY pyproject.toml README.md LICENSE searxng_mcp.py ./
-RUN python -m venv /opt/searxng-mcp && /opt/searxng-mcp/bin/pip install --no-cache-dir ".[pdf]"
+RUN python -m venv /opt/searxng-mcp && /opt/searxng-mcp/bin/pip install --no-cache-dir ".[documents]"
 
 FROM python:3.13-slim
 COPY --from=build /opt/searxng-mcp /opt/searxng-mcp
