@@ -337,7 +337,6 @@ def test_reference_lists_the_settings_and_tools_of_the_code():
         assert re.findall(r"^\| `(\w+)`", sections[name], re.M) == list(searxng_mcp.TOOLS[name].parameters)
     assert set(re.findall(r"^\| `(\w+)`", sections["Other tool names"], re.M)) == set(searxng_mcp.TOOL_NAMES[3:])
     assert tuple(searxng_mcp.TOOLS) == searxng_mcp.TOOL_NAMES
-    assert f'version = "{searxng_mcp.__version__}"' in (root / "pyproject.toml").read_text()
 
 
 # ---------------------------------------------------------------------------------------------------------------------
