@@ -3009,7 +3009,7 @@ def rank(query: str, texts: list[str]) -> list[int]:
             leading.append(index)
             weights = {gram: weight for gram, weight in weights.items() if gram not in held}
             news_needed = total * 0.2
-        elif (held or place < 3) and scores[index] > max(scores) * strength_needed(place):
+        elif (held or place < 3) and scores[index] > scores[candidates[0]] * strength_needed(place):
             others.append(index)
     if not leading:
         return []
@@ -3640,7 +3640,7 @@ SKIP_LINK = re.compile(r"^(?: *+\[[^\[\]\n]*+\]\(#[^()\n]*+\))++ *+\n", re.M)
 PAGE_NUMBER = re.compile(r"(?:[?&](?:page|paged|pg)=|/page[/-]?)(?P<number>\d{1,5})(?!\w)")
 # Below the first or above the second, an outside reader's page is usually a stand-in or mostly navigation.
 DOUBTED_PROSE_CHARS = 1_000
-DOUBTED_LINK_SHARE = 0.25
+DOUBTED_LINK_SHARE = 0.13
 # An outside reader doesn't tell the status, and being wrong about its page only starts the next tier.
 OUTSIDE_LENIENCY = 6
 UNCONVERTED = re.compile(r"""%PDF-|PK\x03|<\?xml|<rss|<feed|[\[{]\s*+["{]|# .*\s++## Metadata\n""")
@@ -3723,12 +3723,9 @@ def without_link_runs(markdown: str) -> str:
 def doubt_about(markdown: str) -> str:
     if UNCONVERTED.match(markdown) or len(re.findall("[\0-\x08\ufffd]", markdown)) > len(markdown) / 100:
         return "it gave a file that is better converted here"
-    sizes: Counter[bool] = Counter()
-    for line in markdown.splitlines():
-        sizes[is_bare_link(line)] += len(without_links(line).strip())
-    if sizes[True] > sizes.total() * DOUBTED_LINK_SHARE:
+    if sum(map(len, filter(is_bare_link, markdown.splitlines()))) > len(markdown) * DOUBTED_LINK_SHARE:
         return "its page is largely links"
-    return "its page is very short" if sizes[False] < DOUBTED_PROSE_CHARS else ""
+    return "its page is very short" if len(without_links(markdown[:SUSPECT_CHARS])) < DOUBTED_PROSE_CHARS else ""
 
 
 def tidied_page(download: Download, markdown: str, stated: Facts, *, has_json_ld: bool = True) -> Page:

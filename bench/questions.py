@@ -11,7 +11,7 @@ from statistics import mean
 
 from common import print_table
 
-from searxng_mcp import Document, Page, View, show_page
+from searxng_mcp import Document, Page, ReadRequest, show_page
 
 
 def score(file: Path) -> list[str]:
@@ -24,7 +24,7 @@ def score(file: Path) -> list[str]:
     began = time.perf_counter()
     page = Page("http://example.org/", "local", Document("\n\n".join(blocks)))
     for question in questions:
-        text = show_page(page, View(query=question["question"]), 4000)
+        text = show_page(page, ReadRequest(page.url, query=question["question"]), 4000)
         times.append(1000 * (time.perf_counter() - began))
         found.append(question["answers"][0]["text"] in text)
         sizes.append(len(text))
