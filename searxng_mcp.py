@@ -6590,6 +6590,14 @@ def create_http_app(server: Server[App], http: HttpConfig) -> ASGIApp:
 def serve_http(server: Server[App], http: HttpConfig) -> None:
     import uvicorn
 
+    class DrainingServer(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            """uvicorn misses a connection that is accepted just as it stops listening, and goes on serving it."""
+            for each in self.servers:
+                each.close()
+            await asyncio.sleep(0.1)
+            await super().shutdown(sockets)
+
     if not http.token and not is_loopback(http.host):
         raise BadArgument("Listening beyond loopback needs a token: set SEARXNG_MCP_TOKEN.")
     family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
@@ -6607,7 +6615,7 @@ def serve_http(server: Server[App], http: HttpConfig) -> None:
         timeout_keep_alive=75,  # longer than a proxy's, so that we never close a connection that it is about to use
         timeout_graceful_shutdown=5 if http.sessions else MAX_CALL_SECONDS + 5,
     )
-    uvicorn.Server(settings).run([listener])
+    DrainingServer(settings).run([listener])
 
 
 # ---------------------------------------------------------------------------------------------------------------------
