@@ -238,8 +238,9 @@ def choice(*names: str, **spellings: str) -> Parser:
     """`spellings` gives a name the pattern of the other ways in which it is written."""
 
     def parse(value: Json) -> str:
+        text = str(value).strip().lower()
         for name in names:
-            if re.fullmatch(f"{re.escape(name)}|{spellings.get(name, name)}", str(value).strip(), re.I):
+            if text == name or re.fullmatch(spellings.get(name, "(?!)"), text):
                 return name
         raise ValueError(f"one of {', '.join(names)}")
 
@@ -549,6 +550,10 @@ class Parameter:
     parse: Parser = text_of
     choices: tuple[str, ...] = ()
 
+    @property
+    def help(self) -> str:
+        return self.about or ", ".join(self.choices)
+
 
 def one_of(*names: str, **spellings: str) -> Parameter:
     return Parameter("", choice(*names, **spellings), names)
@@ -578,6 +583,10 @@ class SearchRequest:
     ] = 0
     format: Annotated[str, one_of("markdown", "json", markdown="md|text")] = "markdown"
     max_chars: MaxChars = 0
+
+    @property
+    def queries(self) -> list[str]:
+        return list(dict.fromkeys([self.query, *self.more_queries]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -2667,10 +2676,12 @@ def heading_title(match: re.Match[str]) -> str:
 
 def closes(line: re.Match[str], opening: re.Match[str]) -> bool:
     """Whether a line that looks like a fence ends the block that another began."""
-    if line["bullets"] or line["label"].strip() or not line["mark"].startswith(opening["mark"]):
+    if line["bullets"] or line["label"].strip():
         return False
     indent = opening["margin"] + opening["bullets"]
-    return len(line["margin"]) <= len(indent) + 3 and line["margin"].count(">") == indent.count(">")
+    if line["margin"].count(">") != indent.count(">"):
+        return False
+    return line["mark"].startswith(opening["mark"]) and len(line["margin"]) <= len(indent) + 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -2752,11 +2763,16 @@ class Document:
     def unlinked(self) -> Document:
         return replace(self, text=self.rewritten(INLINE_MARKUP, mask_link))
 
+    def whole(self) -> Part:
+        return Part(self, 0, len(self.text))
+
     def rewritten(self, pattern: re.Pattern[str], rewrite: Callable[[re.Match[str]], str]) -> str:
         """The text with a substitution made wherever it is Markdown and not a block of code."""
-        if not self.is_markdown:
-            return self.text
-        return pattern.sub(lambda match: match[0] if self.fence_at(match.start()) else rewrite(match), self.text)
+
+        def outside_code(match: re.Match[str]) -> str:
+            return match[0] if self.fence_at(match.start()) else rewrite(match)
+
+        return pattern.sub(outside_code, self.text) if self.is_markdown else self.text
 
     def fence_at(self, offset: int) -> Fence | None:
         """The fence that a cut at this offset would split."""
@@ -2777,9 +2793,6 @@ class Document:
     def shown(self, text: str) -> str:
         return text.replace(FILLER, "") if self.is_markdown else text
 
-    def size(self, start: int, end: int) -> int:
-        return len(self.shown(self.text[start:end]))
-
     def reach(self, start: int, size: int) -> int:
         """The offset up to which that many characters are shown, and at least one."""
         size = max(size, 1)
@@ -2795,9 +2808,12 @@ class Document:
     @cached_property
     def passages(self) -> dict[Span, str]:
         """The page in spans of a paragraph or a few, none across a heading or a term, each as a search sees it."""
-        edges = sorted({0, *map(start_of, self.headings), *map(start_of, self.entries), len(self.text)})
-        parts = (part for start, end in pairwise(edges) for part in Part(self, start, end).split())
-        return {(part.start, part.end): part.searchable() for part in parts}
+        starts = {section.start for section in chain(self.headings, self.entries)}
+        passages = {}
+        for start, end in pairwise(sorted({0, *starts, len(self.text)})):
+            for part in Part(self, start, end).split():
+                passages[part.start, part.end] = part.searchable()
+        return passages
 
 
 @dataclass(frozen=True, slots=True)
@@ -2825,10 +2841,13 @@ class Part:
         if self.document.text[start : self.end].strip():
             yield self.between(start, self.end)
 
+    def shown(self) -> str:
+        return self.document.shown(self.document.text[self.start : self.end])
+
     def text(self) -> str:
         """With any fence that its ends split opened and closed again."""
         document = self.document
-        text = document.shown(document.text[self.start : self.end])
+        text = self.shown()
         if fence := document.fence_at(self.start):
             text = f"{fence.opening}\n{text}"
         if fence := document.fence_at(self.end):
@@ -2870,7 +2889,7 @@ class Part:
         start = self.start
         size = 0
         for paragraph in self.paragraphs():
-            added = self.document.size(paragraph.start, paragraph.end)
+            added = len(paragraph.shown())
             size += added
             if (size > SHORTEST_PASSAGE_CHARS and added > LEAD_IN_CHARS) or paragraph.end == self.end:
                 even_size = size / max(1, math.ceil(size / PASSAGE_CHARS))
@@ -2878,35 +2897,36 @@ class Part:
                 start = paragraph.end
                 size = 0
 
-    def with_whole_code(self) -> Span:
+    def with_whole_code(self) -> Part:
         before = self.document.fence_at(self.start) or self
         after = self.document.fence_at(self.end) or self
-        return before.start, after.end
+        return self.document.whole().between(before.start, after.end)
 
     def searchable(self) -> str:
         """Its words, with those of the heading and the table header that it stands under."""
-        document = self.document
-        heading = last_begun(document.headings, self.start)
+        heading = last_begun(self.document.headings, self.start)
         title = heading.title if heading else ""
-        text = document.shown(document.text[self.start : self.end])
-        return folded(f"{title}\n{document.table_head(self.start)}{text}")
+        table_head = self.document.table_head(self.start)
+        return folded(f"{title}\n{table_head}{self.shown()}")
 
     def path(self) -> str:
-        """The headings, and the term, that it stands under."""
+        """The headings that it stands under, and the term or the page of a PDF that it is in."""
         titles: list[str] = []
         heading = last_begun(self.document.headings, self.start)
         while heading and len(titles) < 3:
             titles.insert(0, clip(heading.title, 35 if titles else 70))
             heading = heading.parent
+        path = " > ".join(titles)
         entry = self.document.entry_at(self.start)
-        if entry and entry.start < self.start and not any(title[:30] == entry.title[:30] for title in titles):
-            titles.append(clip(entry.title, 35))
-        return " > ".join(titles)
+        if entry and entry.start < self.start and entry.title[:30] not in path:
+            return join_filled(" > ", path, clip(entry.title, 35))
+        return path
 
     def labelled(self, lines: str = "") -> str:
         """Under a label that marks the gap before it, and says where it is."""
         label = join_filled(" | ", self.path(), lines, f"offset={self.start}")
-        return f"[… {label}]\n{self.document.table_head(self.start)}{self.text().rstrip()}"
+        table_head = self.document.table_head(self.start)
+        return f"[… {label}]\n{table_head}{self.text()}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -2926,8 +2946,9 @@ class Page:
         document = self.document
         names = [self.url, *vars(self.facts).values(), *self.omitted, *document.anchors]
         names += [entry.title for entry in document.entries]
+        copies = [document.text] * 3
         landmarks = document.text.count("\n") + len(names)
-        return 3 * sys.getsizeof(document.text) + sum(map(sys.getsizeof, names)) + 100 * landmarks + 2000
+        return sum(map(sys.getsizeof, names + copies)) + 200 * landmarks
 
 
 # --- Ranking ---
@@ -2954,7 +2975,8 @@ def folded(text: str) -> str:
 
 
 def grams(text: str, size: int) -> list[str]:
-    return [text[at : at + size] for at in range(max(1, len(text) - size + 1))]
+    starts = range(len(text) - size + 1)
+    return [text[at : at + size] for at in starts] or [text]
 
 
 def query_words(query: str) -> Iterator[Word]:
@@ -2964,7 +2986,8 @@ def query_words(query: str) -> Iterator[Word]:
         elif match["unspaced"]:
             yield from (grams(run, 3) for run in grams(match[0], 4))
         else:
-            yield grams(f" {match[0]} ", 3 if match["abjad"] else 4)[:30]
+            size = 3 if match["abjad"] else 4  # words without vowels are shorter
+            yield grams(f" {match[0]} ", size)[:30]
 
 
 def bm25(words: list[Word], texts: list[str]) -> tuple[list[float], dict[str, float]]:
@@ -2986,8 +3009,11 @@ def bm25(words: list[Word], texts: list[str]) -> tuple[list[float], dict[str, fl
 
 def grams_held(words: list[Word], text: str) -> set[str]:
     """The n-grams of those words that the text has."""
-    present = (word for word in words if sum(gram in text for gram in word) > len(word) * WORD_SHARE)
-    return set(chain(*present))
+    held = set()
+    for word in words:
+        if sum(gram in text for gram in word) > len(word) * WORD_SHARE:
+            held.update(word)
+    return held
 
 
 def strength_needed(place: int) -> float:
@@ -3005,11 +3031,12 @@ def rank(query: str, texts: list[str]) -> list[int]:
     leading, others = [], []
     for place, index in enumerate(candidates):
         held = grams_held(words, texts[index])
-        if sum(weights.get(gram, 0) for gram in held) > news_needed:
+        is_strong = scores[index] > scores[candidates[0]] * strength_needed(place)
+        if sum(weights[gram] for gram in held) > news_needed:
             leading.append(index)
-            weights = {gram: weight for gram, weight in weights.items() if gram not in held}
+            weights |= dict.fromkeys(held, 0)  # they are no longer news
             news_needed = total * 0.2
-        elif (held or place < 3) and scores[index] > scores[candidates[0]] * strength_needed(place):
+        elif is_strong and (held or place < 3):
             others.append(index)
     if not leading:
         return []
@@ -3046,18 +3073,17 @@ def choose_passages(ranked: list[Part], query: str, budget: int, measure: Callab
     def cost(part: Part) -> int:
         return measure(f"\n\n{part.labelled()}")
 
-    bests = [part for part in ranked if part is next(each for each in ranked if each.document is part.document)]
-    openers = [narrowed(part, query, cost(part) - budget // len(bests)) for part in bests]
+    bests: dict[Document, Part] = {}
+    for part in ranked:
+        bests.setdefault(part.document, part)
+    share = budget // (len(bests) or 1)
+    openers = [narrowed(part, query, cost(part) - share) for part in bests.values()]
     chosen: list[Part] = []
     for part in openers + ranked:
-        if is_among(part, chosen):
-            continue
-        start, end = part.with_whole_code()
-        for form in (Part(part.document, start, min(end, len(part.document.text))), part):
-            if cost(form) <= budget:
+        for form in (part.with_whole_code(), part):
+            if not is_among(part, chosen) and cost(form) <= budget:
                 chosen.append(form)
                 budget -= cost(form)
-                break
     return chosen
 
 
@@ -3070,9 +3096,9 @@ def merged(parts: Iterable[Part]) -> list[Part]:
     result: list[Part] = []
     for part in sorted(parts, key=start_of):
         if result and part.start <= result[-1].end:
-            result[-1] = replace(result[-1], end=max(part.end, result[-1].end))
-        else:
-            result.append(part)
+            before = result.pop()
+            part = Part(part.document, before.start, max(before.end, part.end))
+        result.append(part)
     return result
 
 
@@ -3087,13 +3113,16 @@ NO_MATCH_CHARS = 3_000  # of the outline that stands in for passages
 AHEAD_CHARS = 800  # of the list of sections under a first page that is cut
 LINE_RANGE = re.compile(r"L(?P<first>\d{1,9})(?:C\d+)?(?:-L?(?P<last>\d{1,9})(?:C\d+)?)?")
 # The ways in which a title can hold a name, the strictest first.
-TITLE_PATTERNS = (
+EXACT_TITLES = (
     r"(?:[\d.]+ )?{name}$",  # 2.1 Install
     r"(?:[^(]*, )?{name}(?![\w.+#-]| \w)",  # -S<string>, or split_part (text)
+)
+LOOSE_TITLES = (
     r"(?i:(?:[\d.]+ )?{name})$",
     r"[^(]*[.:]{name}(?: ?\(|$)|[^(]* {name}\(",  # itertools.groupby(...), or class Path(...)
     r"(?i:(?:[^(]*[ .:])?{name}) ?\(",
 )
+SYMBOLIC_NAME = re.compile(r"-|\W*$|\w+[+#]")  # -S is not -s, and C++ is not C
 
 
 # --- Choosing the part ---
@@ -3104,37 +3133,44 @@ def slug(text: str) -> str:
     return folded(text).replace(" ", "")
 
 
-def matching_sections(document: Document, sections: list[Section], name: str) -> list[Section]:
-    """The sections that a name means, by the strictest test that any passes."""
-    name = without_links(name).lstrip("# ").strip("`*")
-    words = folded(name) if name.isascii() else folded(name).strip()
+def title_tests(name: str) -> Iterator[Callable[[str], object]]:
+    is_symbolic = SYMBOLIC_NAME.match(name)
     escaped = re.escape(name.removesuffix("()"))
-    tests: list[Callable[[str], object]] = [re.compile(each.format(name=escaped)).match for each in TITLE_PATTERNS]
-    if re.match(r"-|\W*$|\w+[+#]", name):  # -S is not -s, and C++ is not C
-        tests[2:] = [lambda title: name in title.split()]
+    for pattern in EXACT_TITLES if is_symbolic else EXACT_TITLES + LOOSE_TITLES:
+        yield re.compile(pattern.format(name=escaped)).match
+    if is_symbolic:
+        yield lambda title: name in title.split()
     else:
-        tests += [lambda title: slug(title) == slug(name), lambda title: words in folded(title)]
-    by_id = [each for each in sections if each.start == document.anchors.get(name)]
-    for test in tests:
-        if found := [each for each in sections if test(each.title)]:
-            return list({each.start: each for each in by_id + found}.values())
-    return by_id
+        words = folded(name) if name.isascii() else folded(name).strip()  # other scripts have no spaces
+        yield lambda title: slug(title) == words.replace(" ", "")
+        yield lambda title: words in folded(title)
+
+
+def matching_sections(document: Document, sections: list[Section], name: str) -> list[Section]:
+    """The section that has the name as its id, and those that pass the strictest test that any passes."""
+    name = without_links(name).lstrip("# ").strip("`*…")
+    found = [each for each in sections if each.start == document.anchors.get(name)]
+    for test in title_tests(name):
+        if titled := [each for each in sections if test(each.title)]:
+            found += titled
+            break
+    return list({each.start: each for each in found}.values())
 
 
 def find_sections(document: Document, name: str) -> list[Section]:
     """A name may also be a path, as passages show them: Install > Linux."""
     sections = [*document.headings, *document.entries]
-    if " > " in name and (found := [each for each in sections if each.title == name]):
-        return found
     *parents, last = name.split(" > ")
+    if any(each.title == name for each in sections):
+        parents, last = [], name
     for title in parents[-3:]:
-        for parent in matching_sections(document, sections, title.rstrip("…"))[:1]:
+        for parent in matching_sections(document, sections, title)[:1]:
             sections = [each for each in sections if parent.start < each.start < parent.end]
-    if found := matching_sections(document, sections, last.rstrip("…")):
+    if found := matching_sections(document, sections, last):
         return found
-    titles = {each.title.casefold(): each.title for each in sections[:2000]}
-    nearest = [titles[title] for title in difflib.get_close_matches(last.casefold()[:120], titles, 8, 0)]
-    advice = f"The nearest are: {'; '.join(nearest)}. Or" if nearest else "The page has no headings:"
+    titles = [each.title for each in sections[:2000]]
+    nearest = "; ".join(difflib.get_close_matches(last[:120], titles, 8, 0))
+    advice = f"The nearest are: {nearest}. Or" if nearest else "The page has no headings:"
     raise Failure(f'No section matches "{clip(one_line(name), 80)}". {advice} use find or query.')
 
 
@@ -3147,30 +3183,34 @@ def section_part(document: Document, section: Section, start: int) -> Part:
 
 
 def select_section(document: Document, request: ReadRequest) -> tuple[Part, str]:
+    """Of several with the name, the offset picks one."""
     found = find_sections(document, request.section)
-    section = next((each for each in found if each.start <= request.offset < each.end and request.offset), found[0])
+    around = (each for each in found if each.start <= request.offset < each.end)
+    section = next(around, found[0])
     note = f"Section: {clip(section.title, 50)}"
-    if offsets := [str(each.start) for each in found if each is not section]:
-        note += f" (one of {len(found)}; for others add offset={', '.join(offsets[:4])})"
+    if others := [str(each.start) for each in found if each is not section]:
+        note += f" (one of {len(found)}; for others add offset={', '.join(others[:4])})"
     return section_part(document, section, section.start), note
 
 
-def select_lines(document: Document, first: int, last: int) -> tuple[Part, str]:
+def select_lines(document: Document, numbers: re.Match[str]) -> tuple[Part, str]:
+    first, last = sorted(map(int, numbers.groups(default=numbers["first"])))
     lines = io.StringIO(document.text, newline="").readlines()
     if not 1 <= first <= len(lines):
         raise Failure(f"The URL asks for line {first}, but the file has {len(lines):,} lines.")
     last = min(last, len(lines))
-    start, end = (sum(map(len, lines[:number])) for number in (first - 1, last))
-    return Part(document, start, end), f"Lines {first}-{last} of {len(lines):,}"
+    starts = list(accumulate(map(len, lines[:last]), initial=0))
+    note = f"Lines {first}-{last} of {len(lines):,}"
+    return Part(document, starts[first - 1], starts[last]), note
 
 
 def anchor_offset(document: Document, fragment: str) -> int | None:
     """By id, as a browser finds it. Markdown has no ids, so sites make them from its headings."""
-    for name in (fragment, unquote(fragment), fragment.partition("&")[0], f"user-content-{unquote(fragment)}"):
+    for name in (fragment, unquote(fragment), fragment.partition("&")[0]):
         if name in document.anchors:
             return document.anchors[name]
-    seen: Counter[str] = Counter()
     wanted = slug(unquote(fragment))
+    seen: Counter[str] = Counter()
     for heading in document.headings:
         name = slug(heading.title)
         if wanted == f"{name}{seen[name] or ''}":  # a repeated title gets a number
@@ -3179,14 +3219,14 @@ def anchor_offset(document: Document, fragment: str) -> int | None:
     return None
 
 
-def select_fragment(page: Part, fragment: str) -> tuple[Part, str]:
-    document = page.document
-    if document.is_file and (lines := LINE_RANGE.fullmatch(fragment)):
-        return select_lines(document, *sorted([int(lines["first"]), int(lines["last"] or lines["first"])]))
+def select_fragment(document: Document, fragment: str) -> tuple[Part, str]:
+    if document.is_file and (numbers := LINE_RANGE.fullmatch(fragment)):
+        return select_lines(document, numbers)
+    page = document.whole()
     start = anchor_offset(document, fragment)
     if start is None or start >= page.end:
-        note = f"#{clip(literal(fragment), 40)} names nothing here, so this is the whole page; try find or section."
-        return page, "" if fragment.lower() == "top" else note
+        name = clip(literal(fragment), 40)
+        return page, f"#{name} names nothing here, so this is the whole page; try find or section."
     around = filter(None, (document.entry_at(start), last_begun(document.headings, start)))
     section = max(around, key=start_of, default=Section("the top", start, page.end))
     note = f"Section: {clip(section.title, 50)} (from the URL's #fragment; drop it for the whole page)"
@@ -3198,16 +3238,17 @@ def select_paragraphs(part: Part, paragraph_range: str) -> Part:
     paragraphs = list(islice(part.paragraphs(), last or first))
     if first > len(paragraphs):
         raise Failure(f"paragraph_range starts at {first}, but there are only {len(paragraphs)} paragraphs.")
-    return part.between(paragraphs[first - 1].start, paragraphs[-1].end if last else part.end)
+    end = paragraphs[-1].end if last else part.end
+    return part.between(paragraphs[first - 1].start, end)
 
 
 def select_part(document: Document, request: ReadRequest) -> tuple[Part, str]:
     """The part of the page that the request is about, and a line that says which it is."""
-    part, note = Part(document, 0, len(document.text)), ""
+    part, note = document.whole(), ""
     if request.section:
         part, note = select_section(document, request)
     elif request.fragment:
-        part, note = select_fragment(part, request.fragment)
+        part, note = select_fragment(document, request.fragment)
     if request.paragraph_range:
         part = select_paragraphs(part, request.paragraph_range)
     # No offset that we hand out lies before the part, so such a one counts from the part's start.
@@ -3221,7 +3262,8 @@ def select_part(document: Document, request: ReadRequest) -> tuple[Part, str]:
 
 
 def outline_line(heading: Section) -> str:
-    return f"\n{'#' * heading.level} {heading.title} ({heading.end - heading.start:,})"
+    size = heading.end - heading.start
+    return f"\n{'#' * heading.level} {heading.title} ({size:,})"
 
 
 def outline_view(part: Part, budget: int) -> str:
@@ -3279,7 +3321,8 @@ def passages_view(part: Part, query: str, budget: int) -> str:
 
 # --- Exact matches ---
 
-CONTEXT_CHARS = 200  # on each side of a match, and as much again for the rest of a table's row or a term's definition
+CONTEXT_CHARS = 400  # on each side of a match at most, where no line ends sooner
+AFTER_CHARS = 50  # that follow a match at least, outside tables
 UNSEEN_MARKUP = re.compile(rf"{INLINE_MARKUP.pattern} | (?P<emphasis>(?<!\s)\*++ | \*++(?!\s) | ~~)", re.X)
 # In quotes, all symbols, or one word with symbols at an end, like -X or C++. A search by words would lose the symbols.
 EXACT_QUERY = re.compile(
@@ -3290,14 +3333,13 @@ EXACT_QUERY = re.compile(
 def mask_markup(match: re.Match[str]) -> str:
     """Leave only what a person would see."""
     if match["ticks"]:
-        seen = FILLER * len(match["ticks"]) + match["code"].replace("\\|", f"{FILLER}|")
-    elif match["opening"] and mask_link(match) != match[0]:
-        seen = FILLER * len(match["opening"]) + UNSEEN_MARKUP.sub(mask_markup, match["label"])
+        seen = match["code"].replace("\\|", f"{FILLER}|")  # as a table's cell has it
     elif match["opening"]:
-        seen = match[0]
+        seen = UNSEEN_MARKUP.sub(mask_markup, match["label"])
     else:
-        seen = FILLER + (match["escaped"] or "")
-    return seen.ljust(len(match[0]), FILLER)
+        seen = match["escaped"] or ""
+    before = len(match["ticks"] or match["opening"] or "\\")
+    return (FILLER * before + seen).ljust(len(match[0]), FILLER)
 
 
 def places_of(needle: str, text: str) -> list[int]:
@@ -3318,77 +3360,85 @@ def places_of(needle: str, text: str) -> list[int]:
     return places
 
 
-def context_of(part: Part, place: int, size: int) -> Part:
-    """From the start of a match's line to the end of the next, or of the definition if it is in a term."""
-    document = part.document
+def context_of(match: Part) -> Part:
+    """Its line, and the next if little follows it. A row stands alone, and a term comes with its definition."""
+    document = match.document
     text = document.text
-    reach = CONTEXT_CHARS * 2 if document.columns or document.entry_at(place) else CONTEXT_CHARS
-    start = text.rfind("\n", max(0, place - reach * 2), place) + 1
-    if place - start > reach * 2:
-        start = text.find(" ", place - reach // 2, place) + 1 or place - reach // 2
-    entry = document.entry_at(place)
-    if entry and entry.start == start:
-        return part.between(start, entry.end).cut(place - start + size + reach * 2)
-    is_row = document.columns or text.startswith("|", start)
-    after = place + size if is_row else place + size + CONTEXT_CHARS // 4
-    end = text.find("\n", after, after + reach)
-    return part.between(start, after + reach // 2 if end < 0 else end)
+    start = text.rfind("\n", max(0, match.start - CONTEXT_CHARS), match.start) + 1
+    if match.start - start > CONTEXT_CHARS:
+        start = match.start - CONTEXT_CHARS // 4
+    entry = document.entry_at(match.start)
+    if document.columns or text.startswith("|", start):
+        end = text.find("\n", match.end, match.end + CONTEXT_CHARS)
+    elif entry and entry.start == start:
+        end = Part(document, match.end, entry.end).cut(CONTEXT_CHARS).end
+    else:
+        end = text.find("\n", match.end + AFTER_CHARS, match.end + CONTEXT_CHARS // 2)
+    if end < match.end:
+        end = match.end + CONTEXT_CHARS // 4
+    return Part(document, start, end)
 
 
-def line_numbers(part: Part) -> str:
+def with_line_numbers(part: Part) -> str:
     if not part.document.is_file:
-        return ""
-    text = part.document.text
-    first = text.count("\n", 0, part.start) + 1
-    last = first + text[part.start : part.end].rstrip().count("\n")
-    return f"line {first}" if first == last else f"lines {first}-{last}"
+        return part.labelled()
+    first = part.document.text.count("\n", 0, part.start) + 1
+    last = first + part.shown().rstrip().count("\n")
+    return part.labelled(f"line {first}" if first == last else f"lines {first}-{last}")
+
+
+def matches_in(part: Part, original: Document, needle: str) -> list[int]:
+    """Where the text is as people see it, or else as it is written, like the target of a link."""
+    for text in (original.rewritten(UNSEEN_MARKUP, mask_markup), original.text):
+        if places := places_of(needle, text[part.start : part.end]):
+            return [part.start + place for place in places]
+    return []
 
 
 def matches_view(part: Part, original: Document, needle: str, budget: int) -> str:
-    """Every place that holds a text as people see it, or else as it is written, like the target of a link."""
-    for text in (original.rewritten(UNSEEN_MARKUP, mask_markup), original.text):
-        places = [part.start + place for place in places_of(needle, text[part.start : part.end])]
-        if places:
-            break
-    else:
+    places = matches_in(part, original, needle)
+    if not places:
         return f'[0 matches for "{clip(literal(needle), 40)}". A capital makes case count; query matches by words.]'
     hint = "[{} of {} matches. Continue with offset={}.]"
     budget -= len(hint.format(len(places), len(places), part.end))
-    excerpts: list[str] = []
+    text = ""
     shown = 0
     while shown < len(places):
-        context = context_of(part, places[shown], len(needle))
-        excerpt = context.labelled(line_numbers(context))
-        if len(excerpt) + 2 > budget and excerpts:
-            break
-        if len(excerpt) + 2 > budget:  # the match itself matters most
-            context = context.between(places[shown], places[shown] + max(len(needle), budget // 3))
-            excerpt = clip(context.labelled(line_numbers(context)), budget - 2)
-        excerpts.append(excerpt)
-        budget -= len(excerpt) + 2
-        part = part.between(context.end, part.end)
+        match = part.between(places[shown], places[shown] + len(needle))
+        wide = context_of(match)
+        context = part.between(wide.start, wide.end)
+        excerpt = with_line_numbers(context) + "\n\n"
+        if len(text) + len(excerpt) > budget:
+            if text:
+                return text + hint.format(shown, len(places), match.start)
+            context = part.between(match.start, match.end + AFTER_CHARS)  # the first is shown, however small the room
+            excerpt = clip(with_line_numbers(context), budget - 2) + "\n\n"
+        text += excerpt
         shown = max(shown + 1, bisect_right(places, context.end - len(needle)))
-    if shown == len(places):
-        return "\n\n".join([*excerpts, f"[{shown} of {shown} matches.]"])
-    return "\n\n".join([*excerpts, hint.format(shown, len(places), places[shown])])
+        part = part.between(min([context.end, *places[shown : shown + 1]]), part.end)  # nothing is shown twice
+    return f"{text}[{shown} of {shown} matches.]"
 
 
 # --- The reply ---
 
 
 def page_header(page: Page, note: str, budget: int) -> str:
+    def stated(label: str, text: str, most: int = 100) -> str:
+        return text and f"{label}: {clip(literal(text[: most + 1]), most)}"
+
     facts = page.facts
-    stated = {"Reader": page.reader, "Author": facts.author[:100], "Published": facts.published[:40]}
+    byline = [f"Reader: {page.reader}", stated("Author", facts.author), stated("Published", facts.published)]
     lines = [
-        f"Title: {clip(literal(facts.title[:300]), 200) or '(none)'}",
+        stated("Title", facts.title or "(none)", 200),
         f"URL: {page.url}",
-        " | ".join(f"{name}: {literal(value)}" for name, value in stated.items() if value),
-        facts.price and f"Price: {literal(facts.price[:100])}",
+        join_filled(" | ", *byline),
+        stated("Price", facts.price),
         facts.next_page and f"Next page: {link_target(facts.next_page)}",
-        page.warning and f"Warning: {page.warning}",
+        stated("Warning", page.warning, 300),
         note,
     ]
-    return join_filled("\n", *share_fairly([partial(clip, line) for line in lines], budget - len(lines)))
+    shows = [partial(clip, line) for line in lines if line]
+    return "\n".join(share_fairly(shows, budget - len(shows)))
 
 
 def page_body(part: Part, request: ReadRequest, budget: int) -> str:
@@ -3519,6 +3569,9 @@ class StandIn:
     phrase: str
     most_chars: int = 500  # a longer page with this title is about these things
 
+    def is_title(self, title: str) -> bool:
+        return bool(re.fullmatch(rf"\W*+(?:{self.title})\W*", title, re.I))
+
 
 STAND_INS = (
     StandIn(
@@ -3545,28 +3598,25 @@ PHRASE_CHARS = 400  # a longer page only mentions the phrase
 SUSPECT_CHARS = 20_000  # no stand-in is longer, even with its links
 
 
-def stand_in_for(page: Page, leniency: int = 1) -> StandIn | None:
+def stand_in_for(page: Page, text: str, leniency: int) -> StandIn | None:
     """`leniency` multiplies the length up to which a title is believed."""
-    if len(page.document.text) > SUSPECT_CHARS:
-        return None
-    text = without_links(page.document.text).strip()
-    titles = [*re.split(r" [|·–-] ", page.facts.title[:200]), text[:200].partition("\n")[0]]
+    titles = re.split(r" [|·–-] ", page.facts.title[:200])
+    titles.append(text[:200].partition("\n")[0])
     for stand_in in STAND_INS:
-        if len(text) < stand_in.most_chars * leniency and any(is_title(stand_in, each) for each in titles):
+        if len(text) < stand_in.most_chars * leniency and any(map(stand_in.is_title, titles)):
             return stand_in
         if len(text) < PHRASE_CHARS and re.search(stand_in.phrase, text, re.I):
             return stand_in
     return None
 
 
-def is_title(stand_in: StandIn, title: str) -> bool:
-    return bool(re.fullmatch(rf"\W*+(?:{stand_in.title})\W*", title, re.I))
-
-
 def require_content(page: Page, leniency: int = 1) -> Page:
-    if not re.search(r"\w", without_links(page.document.text[:SUSPECT_CHARS])):
+    if len(page.document.text) > SUSPECT_CHARS:
+        return page
+    text = without_links(page.document.text).strip()
+    if not re.search(r"\w", text):
         raise Failure("the page is blank, or a script fills it in")
-    if stand_in := stand_in_for(page, leniency):
+    if stand_in := stand_in_for(page, text, leniency):
         raise Failure(f"the site gave {stand_in.name} instead of the content")
     return page
 
@@ -3627,6 +3677,12 @@ def text_page(download: Download) -> Page:
     return download.page(document, Facts(), warning=require_legible(download, document))
 
 
+def is_binary(start: str) -> bool:
+    """A stray control character doesn't make it so."""
+    controls = len(re.findall("[\0-\x06]", start))
+    return controls > max(1, len(start) // 100)
+
+
 def binary_failure(content_type: str) -> Failure:
     return Failure(f"this is a binary file ({clip(content_type, 60) or 'of no stated type'}), not text")
 
@@ -3643,27 +3699,32 @@ DOUBTED_PROSE_CHARS = 1_000
 DOUBTED_LINK_SHARE = 0.13
 # An outside reader doesn't tell the status, and being wrong about its page only starts the next tier.
 OUTSIDE_LENIENCY = 6
-UNCONVERTED = re.compile(r"""%PDF-|PK\x03|<\?xml|<rss|<feed|[\[{]\s*+["{]|# .*\s++## Metadata\n""")
+UNCONVERTED = re.compile(r"""%PDF-|.{0,99}\ufffd.{0,9}\ufffd|<\?xml|<rss|<feed|[\[{]\s*+["{]|# .*\s++## Metadata\n""")
+
+
+def cleaned(markdown: str) -> str:
+    return TAG_CHARACTERS.sub("", re.sub(r"\r\n?", "\n", markdown)).strip("\n")
 
 
 def take_front_matter(markdown: str) -> tuple[str, Facts]:
     front = FRONT_MATTER.match(markdown)
     if not front:
         return markdown, Facts()
-    stated = {name.lower(): value.strip("\"' ") for name, value in FRONT_MATTER_FIELD.findall(front[0])}
-    date = stated.get("date") or stated.get("published", "")
-    facts = Facts(stated.get("title", ""), stated.get("author", ""), short_date(date), stated.get("price", ""))
-    return markdown[front.end() :], facts
+    stated: dict[str, str] = defaultdict(str)
+    for name, value in FRONT_MATTER_FIELD.findall(front[0]):
+        stated[name.lower()] = value.strip("\"' ")
+    date = short_date(stated["date"] or stated["published"])
+    return markdown[front.end() :], Facts(stated["title"], stated["author"], date, stated["price"])
 
 
 def take_json_ld(markdown: str) -> tuple[str, Facts]:
     """Cloudflare's converter ends a page with a fence that holds its JSON-LD, one script to a line."""
-    before, fence, code = markdown.rpartition("```json\n")
-    code = code.rstrip()
-    if not fence or code.find("```") != len(code) - 3 or not re.search(r'"@(?:context|type|graph)"', code):
+    before, opening, rest = markdown.rpartition("```json\n")
+    code, _, after = rest.partition("\n```")
+    if not opening or after.strip() or not re.search(r'"@(?:context|type|graph)"', code):
         return markdown, Facts()
-    code = code.removesuffix("```")
-    return before, json_ld_facts(code.splitlines() if parse_json(code) is None else [code])
+    scripts = [code] if parse_json(code) else code.splitlines()
+    return before, json_ld_facts(scripts)
 
 
 def first_stated(*sources: Facts) -> Facts:
@@ -3693,8 +3754,9 @@ def with_absolute_links(markdown: str, locate: Callable[[str], str]) -> str:
 
 def page_number(url: str) -> tuple[str, int]:
     """The address that the pages of a series share, and this page's number."""
+    series = PAGE_NUMBER.sub("", url.partition("#")[0]).rstrip("/")
     match = PAGE_NUMBER.search(url)
-    return PAGE_NUMBER.sub("", url.partition("#")[0]).rstrip("/"), int(match["number"]) if match else 1
+    return series, int(match["number"]) if match else 1
 
 
 def linked_next_page(markdown: str, url: str) -> str:
@@ -3713,25 +3775,33 @@ def without_label(match: re.Match[str]) -> str:
     return "" if match["opening"] else match[0]
 
 
+def is_text(line: str) -> bool:
+    """A linked heading is, though it has only a link."""
+    return line.startswith("#") or (bool(line.strip()) and not is_bare_link(line))
+
+
 def without_link_runs(markdown: str) -> str:
-    """Menus stand before and after the text. A linked heading is part of it."""
+    """Menus stand before and after the text."""
     lines = markdown.split("\n")
-    kept = [at for at, line in enumerate(lines) if line.strip() and (line.startswith("#") or not is_bare_link(line))]
-    return "\n".join(lines[kept[0] : kept[-1] + 1]) if kept else markdown.strip()
+    kept = [at for at, line in enumerate(lines) if is_text(line)]
+    if not kept:
+        return markdown.strip()
+    return "\n".join(lines[kept[0] : kept[-1] + 1])
 
 
 def doubt_about(markdown: str) -> str:
-    if UNCONVERTED.match(markdown) or len(re.findall("[\0-\x08\ufffd]", markdown)) > len(markdown) / 100:
+    if UNCONVERTED.match(markdown) or is_binary(markdown[:2000]):
         return "it gave a file that is better converted here"
-    if sum(map(len, filter(is_bare_link, markdown.splitlines()))) > len(markdown) * DOUBTED_LINK_SHARE:
+    bare_links = filter(is_bare_link, markdown.splitlines())
+    if sum(map(len, bare_links)) > len(markdown) * DOUBTED_LINK_SHARE:
         return "its page is largely links"
-    return "its page is very short" if len(without_links(markdown[:SUSPECT_CHARS])) < DOUBTED_PROSE_CHARS else ""
+    prose = without_links(markdown[:SUSPECT_CHARS])
+    return "its page is very short" if len(prose) < DOUBTED_PROSE_CHARS else ""
 
 
 def tidied_page(download: Download, markdown: str, stated: Facts, *, has_json_ld: bool = True) -> Page:
     """Markdown of a whole page, without what is not for reading."""
-    markdown = TAG_CHARACTERS.sub("", re.sub(r"\r\n?", "\n", markdown)).lstrip("\n")
-    markdown, front = take_front_matter(markdown)
+    markdown, front = take_front_matter(cleaned(markdown))
     markdown, described = take_json_ld(markdown) if has_json_ld else (markdown, Facts())
     markdown = Document(markdown).rewritten(SKIP_LINK, lambda _: "")
     markdown = with_absolute_links(markdown, partial(absolute, download.url))
@@ -3749,6 +3819,9 @@ def offered_page(download: Download) -> Page:
 
 # --- Documents, notebooks and feeds ---
 
+SECTION_NUMBER = re.compile(r"^(?:Appendix |Chapter )?(?:[A-Z]|\d+)(?:\.\d+)*\.? ")
+MAX_BOOKMARKS = 100  # for one page
+
 
 def optional_module(name: str, kind: str, extra: str, package: str) -> Any:
     try:
@@ -3758,20 +3831,24 @@ def optional_module(name: str, kind: str, extra: str, package: str) -> Any:
         raise Failure(f"this is {kind}, which needs the {extra} extra: {advice}") from None
 
 
-def with_bookmarks(lines: list[str], bookmarks: list[tuple[int, str]]) -> list[str]:
-    """A page's lines, with each bookmark as a heading in place of the line that it names, or else where we are."""
-    keys = [slug(re.sub(r"^(?:Appendix |Chapter )?(?:[A-Z]|\d+)(?:\.\d+)*\.? ", "", line)) for line in lines]
-    result: list[str] = []
-    done = 0
-    for level, title in bookmarks:
-        key = slug(title)
-        at = next((at for at in range(done, len(lines)) if key in (keys[at], slug(lines[at]))), None)
+def names_line(title: str, line: str) -> bool:
+    """Bookmarks often leave out the number of their section."""
+    return slug(title) in (slug(line), slug(SECTION_NUMBER.sub("", line)))
+
+
+def with_bookmarks(text: str, bookmarks: list[tuple[int, str]]) -> str:
+    """A page's text, with each bookmark as a heading in place of the line that it names, or else where we are."""
+    lines = text.replace("\ufffe", "").splitlines()  # PDFium puts U+FFFE where it joined a word across two lines
+    blocks = []
+    for level, title in bookmarks[:MAX_BOOKMARKS]:
+        at = next((at for at, line in enumerate(lines) if names_line(title, line)), None)
         if at is not None:
-            result += map(literal, lines[done:at])
-            title = lines[at]
-            done = at + 1
-        result.append(f"\n{'#' * min(level + 1, 6)} {literal(title)}\n")
-    return result + list(map(literal, lines[done:]))
+            blocks.append(join_filled("\n", *map(literal, lines[:at])))
+            title, *lines = lines[at:]
+        hashes = "#" * min(level + 1, 6)
+        blocks.append(f"{hashes} {literal(title)}")
+    blocks.append(join_filled("\n", *map(literal, lines)))
+    return join_filled("\n\n", *blocks)
 
 
 def pdf_document(texts: list[str], bookmarks: Mapping[int, list[tuple[int, str]]]) -> Document:
@@ -3780,9 +3857,7 @@ def pdf_document(texts: list[str], bookmarks: Mapping[int, list[tuple[int, str]]
     start = 0
     for index, text in enumerate(texts):
         name = f"Page {index + 1}"
-        # PDFium puts U+FFFE where it joined a word across two lines.
-        lines = [line for line in text.replace("\ufffe", "").splitlines() if line.strip()]
-        body = "\n".join(with_bookmarks(lines, bookmarks.get(index, []))).replace("\n\n\n", "\n\n").strip()
+        body = with_bookmarks(text, bookmarks.get(index, []))
         mark = f"[{name}]" if bookmarks else f"## {name}"
         pages.append(f"{mark}\n\n{body or '(no text)'}\n\n")
         entries.append(Section(name, start, start + len(pages[-1])))
@@ -3810,7 +3885,8 @@ def pdf_page(download: Download) -> Page:
         raise Failure(f"the PDF is {cause}; look for another copy") from None
     if not any(map(str.strip, texts)):
         raise Failure("the PDF has no text, as it is scanned images; it needs OCR, or look for another copy")
-    return download.page(pdf_document(texts, bookmarks), Facts(about["Title"] or download.file_name, about["Author"]))
+    facts = Facts(about["Title"] or download.file_name, about["Author"])
+    return download.page(pdf_document(texts, bookmarks), facts)
 
 
 def office_page(download: Download) -> Page:
@@ -3822,7 +3898,7 @@ def office_page(download: Download) -> Page:
         raise Failure(f"this is a binary file, and no document that can be read ({cause})") from None
     if not markdown.strip():
         raise Failure("the document has no text")
-    return download.page(Document(TAG_CHARACTERS.sub("", markdown)), Facts())
+    return download.page(Document(cleaned(markdown)), Facts())
 
 
 def cell_text(value: Json) -> str:
@@ -3834,14 +3910,17 @@ def cell_blocks(cell: Json, language: str) -> Iterator[str]:
     source = cell_text(cell["source"])
     if cell["cell_type"] != "code":
         source = re.sub(r"data:[\w/+]++;base64,[\w+/=]++", "data:", source)
-        yield Part(Document(source), 0, len(source)).text()  # which closes its fences
+        yield Document(source).whole().text()  # which closes its fences
     elif source:
         yield fenced(source, language)
     for output in cell.get("outputs", ()):
         data = output.get("data", {})
         error = f"{output['ename']}: {output['evalue']}" if "ename" in output else ""
         text = cell_text(output.get("text") or data.get("text/plain") or error)
-        yield f"Output:\n\n{fenced(text)}" if text else f"[Output: {literal(', '.join(data))}]"
+        if text:
+            yield f"Output:\n\n{fenced(text)}"
+        else:
+            yield f"[Output: {literal(', '.join(data))}]"
 
 
 def notebook_page(download: Download) -> Page:
@@ -3856,8 +3935,11 @@ def notebook_page(download: Download) -> Page:
 
 def feed_field(element: Any, *names: str) -> str:
     """The text of the first of these children that has any, whatever their namespace."""
-    texts = ("".join(child.itertext()) for name in names for child in element.iterfind(f"{{*}}{name}"))
-    return next(filter(str.strip, texts), "").strip()
+    for name in names:
+        for child in element.iterfind("{*}" + name):
+            if text := "".join(child.itertext()).strip():
+                return text
+    return ""
 
 
 def feed_entry(entry: Any, url: str) -> str:
@@ -3885,11 +3967,11 @@ def nested(markdown: str) -> str:
     """A post, made unable to pose as another post or to swallow the next: headings lowered, fences closed."""
 
     def lowered(match: re.Match[str]) -> str:
-        return f"{'#' * min(heading_level(match) + 2, 6)} {match['title'] or match['underlined']}"
+        hashes = "#" * min(heading_level(match) + 2, 6)
+        return f"{hashes} {match['title'] or match['underlined']}"
 
-    markdown = TAG_CHARACTERS.sub("", re.sub(r"\r\n?", "\n", markdown)).strip("\n")
-    markdown = Document(markdown).rewritten(HEADING_LINE, lowered)
-    return Part(Document(markdown), 0, len(markdown)).text()
+    markdown = Document(cleaned(markdown)).rewritten(HEADING_LINE, lowered)
+    return Document(markdown).whole().text()
 
 
 # --- Choosing one ---
@@ -3911,7 +3993,7 @@ def converter_for(download: Download) -> Converter:
         return pdf_page
     if download.body.startswith(DOCUMENT_START):
         return office_page
-    if not start.lstrip().startswith("<") and len(re.findall("[\0-\x06]", start)) > max(1, len(start) // 100):
+    if not start.lstrip().startswith("<") and is_binary(start):
         raise binary_failure(label)
     for pattern, converter in RENDERED_FORMATS.items():
         if re.match(pattern, start):
@@ -3974,6 +4056,7 @@ async def first_to_succeed(
     """
     outcomes: dict[K, T | Failure] = {}
     turns = asyncio.Semaphore(wanted)
+    tried = count(1)
     settled = count(1)
 
     async def run(item: K) -> None:
@@ -3982,7 +4065,7 @@ async def first_to_succeed(
             outcome = outcomes[item] = await outcome_of(attempt(item))
         finally:
             overdue.cancel()
-        await progress(f"Tried {list(outcomes).index(item) + 1} of {len(outcomes) + len(waiting)}")
+        await progress(f"Tried {next(tried)}")
         if isinstance(outcome, Failure) and not isinstance(outcome, Conclusive):
             turns.release()
         elif next(settled) == wanted:
@@ -4079,7 +4162,9 @@ class Cache:
 
         if kept := self.store.get(key):
             return cast(T, kept)
-        job: Job[T] = self.jobs.get(key) or self.jobs.setdefault(key, Job(work_and_keep))
+        if key not in self.jobs:
+            self.jobs[key] = Job(work_and_keep)
+        job: Job[T] = self.jobs[key]
         job.waiters += 1
         try:
             return await job.result()
@@ -4210,7 +4295,8 @@ class Workers:
             if worker.poll() is None:
                 return worker
             worker.stop()
-        return Child(sys.executable, "-P", "-c", WORKER_PROGRAM, __file__, str(self.memory), *map(str, sys.path))
+        arguments = map(str, [__file__, self.memory, *sys.path])
+        return Child(sys.executable, "-P", "-c", WORKER_PROGRAM, *arguments)
 
     def retire(self) -> None:
         while self.idle:
@@ -4270,7 +4356,8 @@ def bypasses_proxy(url: httpx.URL, no_proxy: str) -> bool:
     entries = re.findall(r"[^\s,]+", re.sub(r"[\[\]]", "", no_proxy))
     endings = tuple(f".{entry.lstrip('*.')}" for entry in entries)
     port = url.port or (443 if url.scheme == "https" else 80)
-    is_listed = f".{url.host}".endswith(endings) or f".{url.host}:{port}".endswith(endings)
+    name = f".{url.host}"
+    is_listed = name.endswith(endings) or f"{name}:{port}".endswith(endings)
     return is_listed or "*" in entries or in_networks(url.host, entries)
 
 
@@ -4568,6 +4655,8 @@ LIMITER = (
     "its limiter refused the search; turn the limiter off, or add this machine's address to pass_ip in limiter.toml"
 )
 SEARCH_COMMAND = r"(?:!!|[!:]\w|<\d+(?!\S))"  # a word that SearXNG takes for a bang, a language or a timeout
+COMMAND_WORD = re.compile(rf"(?<!\S){SEARCH_COMMAND}\S*")
+BEFORE_COMMAND = re.compile(rf"(?<!\s)\s++(?={SEARCH_COMMAND})")
 PHRASE = re.compile(r'(?<!\S)(-?"[^"]*")')
 SITE_OPERATOR = re.compile(r"""(?<![^\s(])(-?)site:["']?(?:https?://)?[*.]*+([^\s"'()]+)["']?""", re.I)
 URL_PARTS = re.compile(r"(?:\w+://)?(?:[^/?#]*@)?([^/?#]*)([^?#]*)\??([^#]*)(#[/!].*|).*", re.S)
@@ -4578,6 +4667,8 @@ RANK_DAMPING = 60  # reciprocal rank fusion's usual constant
 
 # What makes a news item, an image, a video, a paper, a place or a package useful: SearXNG's name for it, and ours.
 DETAILS = {
+    "publishedDate": "published",
+    "pubdate": "published",
     "metadata": "source",
     "journal": "source",
     "author": "author",
@@ -4657,25 +4748,33 @@ def pairs_text(pairs: Iterable[Json]) -> str:
     return "; ".join(f"{plain(name)}: {plain(value)}" for name, value in pairs if value)
 
 
+def hit_code(result: Json) -> str:
+    """JSON has numbered lines, and the HTML page highlighted pieces."""
+    lines = [text for _, text in result.get("codelines") or ()]
+    lines += "".join(result.get("code") or ()).splitlines()
+    return "\n".join(clip(line.rstrip(), 120) for line in lines[:CODE_LINES])
+
+
 def hit_details(result: Json) -> dict[str, str]:
     details = {name: plain(result[key]) for key, name in DETAILS.items() if result.get(key)}
-    if date := result.get("pubdate") or result.get("publishedDate"):
-        details["published"] = short_date(plain(date))
-    if isinstance(result.get("length"), int | float) and 0 < result["length"] < 1e7:
-        details["length"] = str(timedelta(seconds=int(result["length"]))).removeprefix("0:")
-    if "images" in f"{result.get('template')} {result.get('category')}":
-        details["image"] = absolute("https://", result_url(result.get("img_src"))).removesuffix("https://")
-    details = {name: clip(text, 1000 if "://" in text else 120) for name, text in details.items() if text}
-    lines = [text for _, text in result.get("codelines") or ()] or "".join(result.get("code") or ()).splitlines()
-    if lines:
-        details["code"] = "\n".join(clip(line.rstrip(), 120) for line in lines[:CODE_LINES])
-    return details
+    details["published"] = short_date(details.get("published", ""))
+    length = result.get("length")
+    if isinstance(length, int | float) and 0 < length < 1e7:
+        details["length"] = str(timedelta(seconds=int(length))).removeprefix("0:")
+    image = result_url(result.get("img_src"))
+    if image.startswith("http") and "images" in f"{result.get('template')} {result.get('category')}":
+        details["image"] = image
+    for name, text in details.items():
+        details[name] = clip(text, 1000 if "://" in text else 120)
+    details["code"] = hit_code(result)
+    return {name: text for name, text in details.items() if text}
 
 
 def parse_hit(result: Json) -> Hit:
     score = result.get("score")
     engines = as_list(result.get("engines") or result.get("engine"))
-    snippet = plain(result.get("content")) or pairs_text(dict(result.get("kvmap") or ()).items())
+    pairs = dict(result.get("kvmap") or ())
+    snippet = plain(result.get("content")) or pairs_text(pairs.items())
     return Hit(
         title=clip(plain(result.get("title")), 150),
         url=result_url(result.get("url")),
@@ -4703,12 +4802,13 @@ def answer_text(answer: Json) -> str:
 
 
 def infobox_text(box: Json) -> str:
-    facts = pairs_text((each.get("label"), each.get("value")) for each in as_list(box.get("attributes")))
-    urls = [box.get("id"), *(each.get("url") for each in as_list(box.get("urls")))]
-    url = result_url(next(filter(None, urls), ""))
-    return join_filled(
-        " ", f"{plain(box.get('infobox'))}:", clip(plain(box.get("content")), 350), clip(facts, 200), url
-    )
+    attributes = as_list(box.get("attributes"))
+    facts = pairs_text((each.get("label"), each.get("value")) for each in attributes)
+    links = (each.get("url") for each in as_list(box.get("urls")))
+    url = result_url(box.get("id") or next(links, ""))
+    title = plain(box.get("infobox"))
+    summary = clip(plain(box.get("content")), 350)
+    return join_filled(" ", f"{title}:", summary, clip(facts, 200), url)
 
 
 def short_text(value: Json) -> str:
@@ -4733,13 +4833,15 @@ def parse_each(parse: Callable[[Json], T], items: Json) -> Iterator[T]:
 
 def parse_results(reply: Json) -> Results:
     with documented_format("SearXNG"):
-        hits = [hit for hit in parse_each(parse_hit, list(reply["results"])) if len(hit.url) <= MAX_URL_CHARS]
-        failed = {plain(name): plain(reason) for name, *reason in as_list(reply.get("unresponsive_engines"))}
+        hits = list(parse_each(parse_hit, list(reply["results"])))
+        unresponsive = as_list(reply.get("unresponsive_engines"))
+        failed = {plain(name): plain(reason) for name, *reason in unresponsive}
     extras = []
     for kind, (text_for, most) in EXTRAS.items():
-        extras += [Extra(kind, text) for text in islice(parse_each(text_for, reply.get(kind)), most) if text]
+        texts = filter(None, parse_each(text_for, reply.get(kind)))
+        extras += [Extra(kind, text) for text in islice(texts, most)]
     hits.sort(key=lambda hit: hit.score or 0, reverse=True)
-    return Results(hits, extras, failed)
+    return Results([hit for hit in hits if len(hit.url) <= MAX_URL_CHARS], extras, failed)
 
 
 def split_url(url: str) -> tuple[str, str, str]:
@@ -4757,16 +4859,16 @@ def is_on_site(url: str, site: str) -> bool:
     site_host, site_path, _ = split_url(site.rstrip(",."))
     if ":" not in site_host:
         host = host.partition(":")[0]
-    return f".{host}".endswith(f".{site_host}") and path.lower().startswith(site_path.lower().partition("*")[0])
+    prefix = site_path.partition("*")[0].lower()
+    return f".{host}".endswith(f".{site_host}") and path.lower().startswith(prefix)
 
 
-def within_sites(hits: list[Hit], query: str) -> list[Hit]:
-    """Enforce site: and -site:, which some engines ignore."""
-    sites = SITE_OPERATOR.findall(PHRASE.sub("", query))
-    wanted = [site for minus, site in sites if not minus]
-    if wanted:
-        hits = [hit for hit in hits if any(is_on_site(hit.url, site) for site in wanted)]
-    return [hit for hit in hits if not any(is_on_site(hit.url, site) for minus, site in sites if minus)]
+def is_wanted(hit: Hit, sites: list[tuple[str, str]]) -> bool:
+    """Enforce site: and -site:, which some engines ignore. Each site comes with its minus, if it has one."""
+    if any(is_on_site(hit.url, site) for minus, site in sites if minus):
+        return False
+    matches = [is_on_site(hit.url, site) for minus, site in sites if not minus]
+    return any(matches) or not matches
 
 
 def fused(rankings: Iterable[list[Hit]]) -> list[Hit]:
@@ -4940,7 +5042,8 @@ def skipping_notes(chosen: list[Engine], request: SearchRequest) -> Iterator[str
 
 def is_outage(results: Results, asked: list[Engine]) -> bool:
     """Some failed engine is the normal state. It is an outage if every web engine failed, or we can't tell which."""
-    if results.hits or not results.failed or any(each.kind in ("answers", "infoboxes") for each in results.extras):
+    is_answered = any(extra.kind in ("answers", "infoboxes") for extra in results.extras)
+    if results.hits or is_answered or not results.failed:
         return False
     web_engines = [engine for engine in asked if engine.has_pages] or asked
     return all(engine.name in results.failed for engine in web_engines)
@@ -4954,7 +5057,8 @@ def judged(results: Results, request: SearchRequest, catalog: Catalog) -> Result
     if is_outage(results, asked):
         advice = " ".join([*notes, "Try again later, or other engines"])
         raise Failure(f"no results, and these engines failed: {results.failures()}. {advice}")
-    hits = within_sites(results.hits, request.query)
+    sites = SITE_OPERATOR.findall(PHRASE.sub("", request.query))
+    hits = [hit for hit in results.hits if is_wanted(hit, sites)]
     if results.hits and not hits:
         notes.append("The site: filter removed every result.")
     if not results.hits and not chosen and (request.time_range or request.page > 1):
@@ -4969,8 +5073,8 @@ def judged(results: Results, request: SearchRequest, catalog: Catalog) -> Result
 def as_text(query: str) -> str:
     """Start each command-like word with a quote. Within a phrase, that takes ending the phrase before it."""
     parts = PHRASE.split(query)
-    parts[::2] = (re.sub(rf"(?<!\S){SEARCH_COMMAND}\S*", r'"\g<0>"', part) for part in parts[::2])
-    parts[1::2] = (re.sub(rf"(?<!\s)\s++(?={SEARCH_COMMAND})", '" "', part) for part in parts[1::2])
+    parts[::2] = (COMMAND_WORD.sub(r'"\g<0>"', part) for part in parts[::2])
+    parts[1::2] = (BEFORE_COMMAND.sub('" "', part) for part in parts[1::2])
     return "".join(parts)
 
 
@@ -5012,7 +5116,8 @@ class Instance:
         """When a query starts with a keyword like `random`, no engine is asked. Keywords are in lower case."""
         if not re.match(r"[a-z]+ ", request.query):
             return answered
-        results = await self.ask(replace(request, query=request.query[0].upper() + request.query[1:]))
+        query = request.query[0].upper() + request.query[1:]
+        results = await self.ask(replace(request, query=query))
         return replace(results, extras=list(dict.fromkeys(answered.extras + results.extras)))
 
     async def catalog(self) -> Catalog:
@@ -5055,7 +5160,8 @@ class Instance:
         if response.status == 429:
             raise Failure(LIMITER)
         if 300 <= response.status < 400:
-            target = without_login(absolute(self.name, response.headers.get("location", ""))).partition("?")[0]
+            location = response.headers.get("location", "").partition("?")[0]
+            target = without_login(absolute(self.name, location))
             if target in (self.name, absolute(self.name, "/")):
                 raise Failure(LIMITER)
             raise Failure(f"it redirects to {clip(target, 200)}; set SEARXNG_URL to the instance's final address")
@@ -5077,13 +5183,14 @@ INHERITED = re.compile(
 )
 # Runs in SearXNG's folder, with its dependencies. It says its port and then nothing, as SearXNG's log holds queries.
 SEARXNG_PROGRAM = """
-import os, shutil, signal, sys, tempfile, threading, types
+import atexit, os, shutil, signal, sys, tempfile, threading, types
 
 def leave(*_):
     shutil.rmtree(tempfile.tempdir, ignore_errors=True)
     os._exit(0)
 
 tempfile.tempdir = tempfile.mkdtemp(prefix="searxng-mcp-")  # its databases have fixed names
+atexit.register(leave)
 signal.signal(signal.SIGTERM, leave)
 threading.Thread(target=lambda: leave(os.read(0, 1)), daemon=True).start()  # when our end of the pipe closes
 version = sys.modules["searx.version_frozen"] = types.ModuleType("version")  # or it would run git
@@ -5280,8 +5387,7 @@ class Searxng:
 
     async def search(self, request: SearchRequest) -> Results:
         """All the request's queries, side by side and merged."""
-        queries = list(dict.fromkeys([request.query, *request.more_queries]))
-        outcomes = await all_outcomes(queries, lambda query: self.search_one(replace(request, query=query)))
+        outcomes = await all_outcomes(request.queries, lambda query: self.search_one(replace(request, query=query)))
         found = list(successes(outcomes).values())
         if not found:
             raise cast(Failure, outcomes[request.query])
@@ -5361,7 +5467,7 @@ def require_ok(response: Response) -> Response:
 
 @dataclass(frozen=True)
 class Post:
-    anchor: str
+    anchors: str  # the fragments that point to it, with spaces between them
     head: str  # our own Markdown
     body: str = ""  # the author's text
 
@@ -5375,13 +5481,13 @@ class Thread:
     is_html: bool = False
 
     def page(self) -> Page:
-        texts = []
+        markdown = io.StringIO()
+        anchors: dict[str, int] = {}
         for post in self.posts:
+            anchors |= dict.fromkeys(post.anchors.split(), markdown.tell())
             body = convert_html(post.body, self.url, full_page=True).markdown if self.is_html else post.body
-            texts.append(join_filled("\n\n", post.head, nested(body)) + "\n\n")
-        starts = accumulate(map(len, texts), initial=0)
-        anchors = {name: start for post, start in zip(self.posts, starts, strict=False) for name in post.anchor.split()}
-        return Page(self.url, self.reader, Document("".join(texts), anchors=anchors), self.facts)
+            markdown.write(join_filled("\n\n", post.head, nested(body)) + "\n\n")
+        return Page(self.url, self.reader, Document(markdown.getvalue(), anchors=anchors), self.facts)
 
     async def convert(self, workers: Workers) -> Page:
         return await workers.run(self.page, sum(len(post.body) for post in self.posts))
@@ -5392,41 +5498,51 @@ class Thread:
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-def github_login(item: Json) -> str:
-    return plain((item.get("user") or {}).get("login")) or "a deleted user"
-
-
-def github_date(item: Json) -> str:
-    return plain(item.get("created_at") or item.get("submitted_at"))
+def github_author(item: Json) -> tuple[str, str]:
+    user = item.get("user") or {"login": "a deleted user"}
+    return plain(user["login"]), plain(item.get("created_at") or item.get("submitted_at"))
 
 
 def github_comment(comment: Json) -> Post:
+    name, date = github_author(comment)
+    about = f"by {literal(name)}, {short_date(date)}"
     state = plain(comment.get("state")).lower().replace("_", " ")
-    kind = "Review" if state else "Comment"
-    head = f"## {kind} by {literal(github_login(comment))}, {short_date(github_date(comment))}"
-    if state:
-        head += f" ({state})"
-    if comment.get("path"):
-        head += f", on {join_filled(' line ', literal(comment['path']), plain(comment.get('line')))}"
+    head = f"## Review {about} ({state})" if state else f"## Comment {about}"
+    if path := comment.get("path"):
+        line = plain(comment.get("line"))
+        head += ", on " + join_filled(" line ", literal(path), line)
     if comment.get("diff_hunk") and not comment.get("in_reply_to_id"):
-        head += "\n\n" + fenced("\n".join(comment["diff_hunk"].splitlines()[-4:]), "diff")
-    return Post(plain(comment.get("html_url")).partition("#")[2], head, str(comment.get("body") or ""))
+        last_lines = comment["diff_hunk"].splitlines()[-4:]
+        head += "\n\n" + fenced("\n".join(last_lines), "diff")
+    _, _, anchor = plain(comment.get("html_url")).partition("#")
+    return Post(anchor, head, comment.get("body") or "")
+
+
+def says_something(comment: Json) -> bool:
+    """A review with neither text nor verdict is the shell around its line comments."""
+    return bool(comment.get("body")) or comment.get("state") in ("APPROVED", "CHANGES_REQUESTED", "DISMISSED")
+
+
+def github_status(issue: Json) -> str:
+    state = plain([issue["state"], issue.get("state_reason")])
+    if "pull_request" not in issue:
+        return f"Issue, {state}"
+    return "Pull request, merged" if issue["pull_request"].get("merged_at") else f"Pull request, {state}"
 
 
 def github_thread(issue: Json, comments: list[Json], *, is_cut: bool) -> Thread:
-    kind, state = "Issue", plain([issue["state"], issue.get("state_reason")])
-    if "pull_request" in issue:
-        kind, state = "Pull request", "merged" if issue["pull_request"].get("merged_at") else state
-    labels = plain([label["name"] if isinstance(label, dict) else label for label in issue.get("labels") or ()])
-    facts = Facts(plain(issue["title"]), github_login(issue), short_date(github_date(issue)))
-    about = join_filled("; ", f"{kind}, {state}", f"by {facts.author}", labels and f"labels: {labels}")
+    name, date = github_author(issue)
+    facts = Facts(plain(issue["title"]), name, short_date(date))
+    about = f"{github_status(issue)}; by {name}"
+    if labels := issue.get("labels"):
+        about += "; labels: " + plain([each["name"] if isinstance(each, dict) else each for each in labels])
     head = f"# {literal(facts.title)}\n\n{literal(about)}"
     if is_cut:
         head += f"\n\n[This thread is cut: only the first {MAX_API_PAGES * 100} comments of each kind are here.]"
-    # A review with neither text nor verdict is the shell around its line comments.
-    said = [each for each in comments if each.get("body") or each.get("state") in ("APPROVED", "CHANGES_REQUESTED")]
-    opening = Post(f"issue-{issue.get('id')}", head, str(issue.get("body") or ""))
-    return Thread(issue["html_url"], "github", facts, [opening, *map(github_comment, sorted(said, key=github_date))])
+    comments.sort(key=lambda comment: github_author(comment)[1])
+    posts = [Post(f"issue-{issue.get('id')}", head, issue.get("body") or "")]
+    posts += map(github_comment, filter(says_something, comments))
+    return Thread(issue["html_url"], "github", facts, posts)
 
 
 async def ask_github(errand: Errand, path: str, media_type: str = "github+json") -> Response:
@@ -5463,8 +5579,9 @@ def readme_page(download: Download) -> Page:
         from_root = re.sub(r"^/(?!/)", "", target)  # of the repository, not of the site
         return absolute(f"{download.url}/blob/HEAD/", from_root)
 
-    markdown = with_absolute_links(TAG_CHARACTERS.sub("", download.text()), locate)
-    return require_content(download.page(Document(markdown), Facts(download.url.partition(".com/")[2])))
+    markdown = with_absolute_links(cleaned(download.text()), locate)
+    repository = download.url.removeprefix("https://github.com/")
+    return require_content(download.page(Document(markdown), Facts(repository)))
 
 
 async def read_github_readme(errand: Errand, repository: str) -> Page:
@@ -5475,10 +5592,10 @@ async def read_github_readme(errand: Errand, repository: str) -> Page:
 async def read_github_file(errand: Errand, repository: str, path: str) -> Page:
     config = errand.config
     response = await errand.get(f"{config.github_raw_url}/{repository}/{path}", {}, forbidden=Failure)
-    parts = path.split("/")
-    for split in range(1, min(len(parts), 4)):  # the name of a branch may hold slashes
+    for slash in islice(re.finditer("/", path), 3):  # the name of a branch may hold slashes too
         if response.status == 404 and config.github_token:  # which is what a private file gives
-            contents = f"{repository}/contents/{'/'.join(parts[split:])}?ref={quote(unquote('/'.join(parts[:split])))}"
+            branch = quote(unquote(path[: slash.start()]))
+            contents = f"{repository}/contents/{path[slash.end() :]}?ref={branch}"
             response = await ask_github(errand, contents, "github.raw+json")
     if response.body.startswith(LFS_POINTER):
         response = await errand.get(f"{config.github_media_url}/{repository}/{path}", {}, forbidden=Failure)
@@ -5503,15 +5620,17 @@ def answer_post(answer: Json, site: str, linked: str | None) -> Post:
     answer_id = plain(answer["answer_id"])
     kind = "Accepted answer" if answer.get("is_accepted") else "Answer"
     marks = join_filled(", ", f"score {answer['score']}", "the linked answer" if answer_id == linked else "")
-    head = f"## {kind} by {literal(name)} ({marks})\n\n{date}, https://{site}/a/{answer_id}"
-    return Post(f"{answer_id} answer-{answer_id}", head, str(answer["body"]))
+    head = f"## {kind} by {literal(name)} ({marks})\n\n"
+    head += f"{date}, https://{site}/a/{answer_id}"
+    return Post(f"{answer_id} answer-{answer_id}", head, answer["body"])
 
 
 def question_thread(question: Json, answers: list[Post], *, is_cut: bool) -> Thread:
     facts = Facts(unescape(question["title"]), *post_author(question))
     tags = f"tags: {plain(question.get('tags'))}"
     about = join_filled("; ", f"Score {question['score']}", tags, plain(question.get("content_license")))
-    posts = [Post("question", f"# {literal(facts.title)}\n\n{literal(about)}", str(question["body"])), *answers]
+    head = f"# {literal(facts.title)}\n\n{literal(about)}"
+    posts = [Post("question", head, question["body"]), *answers]
     if is_cut:
         posts.append(Post("", f"[Cut: only the {len(answers)} answers with the most votes are here.]"))
     elif not answers:
@@ -5520,7 +5639,8 @@ def question_thread(question: Json, answers: list[Post], *, is_cut: bool) -> Thr
 
 
 async def ask_stack_exchange(errand: Errand, path: str, site: str, options: str = "") -> Json:
-    response = await errand.get(f"{errand.config.stack_exchange_url}/{path}?site={site}&filter=withbody{options}", {})
+    query = f"site={site}&filter=withbody{options}"
+    response = await errand.get(f"{errand.config.stack_exchange_url}/{path}?{query}", {})
     if response.status != 400:  # which its own errors come under
         require_ok(response)
     reply = response.json()
@@ -5594,7 +5714,8 @@ def abstract_page(download: Download) -> Page:
     if root.xpath("//a[@id='latexml-download-link']"):
         links += f"\n- HTML: {download.url.replace('/abs/', '/html/')}"
     head = f"# {literal(facts.title)}\n\nAuthors: {literal(facts.author)}"
-    return download.page(Document(f"{head}\n\n## Abstract\n\n{escape_block(cited('abstract'))}\n\n{links}"), facts)
+    blocks = [head, "## Abstract", escape_block(cited("abstract")), links]
+    return download.page(Document("\n\n".join(blocks)), facts)
 
 
 def paper_page(download: Download) -> Page:
@@ -5837,23 +5958,29 @@ def is_ordinary(segment: str) -> bool:
     return all(word_likeness(word) >= LIKENESS_NEEDED for word in words if len(word) >= TOKEN_CHARS)
 
 
-def names_private_place(url: httpx.URL) -> bool:
-    host_words = re.findall("[a-z]+", url.host.rstrip(".").rpartition(".")[0])
-    if PRIVATE_HOSTS.search(url.host.rstrip(".")) or not PRIVATE_HOST_WORDS.isdisjoint(host_words):
-        return True
-    segments = (folded(re.sub("(?<=[a-z])(?=[A-Z])", " ", segment)).split() for segment in url.path.split("/"))
-    return any(len(words) <= PLACE_WORDS and not PRIVATE_PATH_WORDS.isdisjoint(words) for words in segments)
+def is_private_host(host: str) -> bool:
+    words = re.findall("[a-z]+", host.rpartition(".")[0])
+    return bool(PRIVATE_HOSTS.search(host) or PRIVATE_HOST_WORDS.intersection(words))
+
+
+def is_private_place(segment: str) -> bool:
+    words = folded(re.sub("(?<=[a-z])(?=[A-Z])", " ", segment)).split()
+    return len(words) <= PLACE_WORDS and not PRIVATE_PATH_WORDS.isdisjoint(words)
 
 
 def reads_as_public(url: httpx.URL) -> bool:
     """Whether a URL is all ordinary words, short numbers and dates. When in doubt it isn't: we read it ourselves."""
     url = httpx.URL(without_tracking(url))
-    if url.port or names_private_place(url) or not HARMLESS_KEYS.issuperset(url.params):
+    host = url.host.rstrip(".")
+    if url.port or is_private_host(host) or not HARMLESS_KEYS.issuperset(url.params):
         return False
-    subdomains = url.host.split(".")[:-2]
-    path = PAGE_SUFFIX.sub("", url.path)
-    segments = [*subdomains, *path.split("/"), *(value for _, value in url.params.multi_items())]
-    return not SECRET_SHAPE.search(DATE.sub("date", "/".join(segments))) and all(map(is_ordinary, segments))
+    segments = PAGE_SUFFIX.sub("", url.path).split("/")
+    if any(map(is_private_place, segments)):
+        return False
+    segments += host.split(".")[:-2]
+    segments += [value for _, value in url.params.multi_items()]
+    undated = DATE.sub("date", "/".join(segments))
+    return not SECRET_SHAPE.search(undated) and all(map(is_ordinary, segments))
 
 
 # --- The race ---
@@ -5879,7 +6006,7 @@ class Reader:
 
     def note_found(self, hits: list[Hit]) -> None:
         for hit in hits:
-            self.found.put(unquote(hit.url.partition("#")[0]), True, FOUND_SECONDS, len(hit.url) + 100)
+            self.found.put(address_of(hit.url), True, FOUND_SECONDS, len(hit.url) + 100)
 
     def rest(self, service: str, cause: Unavailable) -> None:
         self.rests.put(service, copy.copy(cause), min(cause.rest_seconds, MAX_REST_SECONDS))
@@ -5890,7 +6017,8 @@ class Reader:
     async def read(self, request: ReadRequest) -> Page:
         wants_html = bool(request.section or request.fragment) and not request.full_page
         errand = replace(self.errand(request.url), full_page=request.full_page, wants_html=wants_html)
-        page = self.cached(errand) or await self.cache.get(page_key(errand), partial(self.race, errand), Page.memory)
+        race = partial(self.race, errand)
+        page = self.cached(errand) or await self.cache.get(page_key(errand), race, Page.memory)
         if unquote(request.fragment) in page.omitted and not request.full_page:
             return await self.read(replace(request, full_page=True))
         return page
@@ -5905,9 +6033,8 @@ class Reader:
 
     async def why_withheld(self, url: httpx.URL) -> str:
         """Why a URL may not go to a third party, or nothing if it may."""
-        address = unquote(str(url))
-        was_found = self.found.get(address) or self.found.get(f"{address}/") or self.found.get(address.rstrip("/"))
-        if url.userinfo or PRIVATE_NAME.search(url.host) or not (was_found or reads_as_public(url)):
+        is_known = self.found.get(address_of(str(url))) or reads_as_public(url)
+        if url.userinfo or PRIVATE_NAME.search(url.host) or not is_known:
             return "it is not known to be public"
         addresses = await self.web.guard.resolve(url.raw_host.decode())
         is_ours = any(in_networks(each, self.config.allowed_networks) for each in addresses)
@@ -5916,7 +6043,8 @@ class Reader:
     async def tiers_for(self, errand: Errand) -> tuple[list[Source], str]:
         """The tiers to try, and a note if the URL is withheld from some."""
         tiers = [TIERS[name] for name in self.config.readers]
-        if tiers == [LOCAL] or (LOCAL in tiers and (errand.full_page or TEXT_PATH.search(errand.url.path))):
+        is_unconverted = errand.full_page or TEXT_PATH.search(errand.url.path)
+        if tiers == [LOCAL] or (LOCAL in tiers and is_unconverted):
             return [LOCAL], ""
         reason = "full_page is read locally" if errand.full_page else await self.why_withheld(errand.url)
         note = f"the URL was withheld from the outside readers, as {reason}"
@@ -5976,13 +6104,19 @@ class Reader:
         return verdict(outcomes, doubted, withheld, limit)
 
 
+def address_of(url: str) -> str:
+    """The same for a URL as a search gave it and as it is asked for."""
+    return unquote(url.partition("#")[0]).rstrip("/")
+
+
 def page_key(errand: Errand) -> Hashable:
     return errand.url, errand.full_page, errand.wants_html
 
 
 def is_shell_of(page: Page, other: Page) -> bool:
     """Whether a page is what there is before scripts have made the other of it."""
-    return len(page.document.text) < min(LITTLE_TEXT, len(without_links(other.document.text[:SUSPECT_CHARS])) / 2)
+    prose = without_links(other.document.text[:SUSPECT_CHARS])
+    return len(page.document.text) < min(LITTLE_TEXT, len(prose) / 2)
 
 
 def verdict(outcomes: dict[Source, Page | Failure], doubted: list[Page], withheld: str, limit: float) -> Page:
@@ -5999,17 +6133,18 @@ def verdict(outcomes: dict[Source, Page | Failure], doubted: list[Page], withhel
         page = max(doubted, key=lambda each: len(each.document.text))
         told = f" When we asked, {reasons['local']}." if "local" in reasons else ""
         return replace(page, warning=f"This may not be the real page, as {page.doubt}.{told}")
-    raise Failure(join_filled("; ", *(f"{name}: {reason}" for name, reason in reasons.items()), withheld))
+    raise Failure(join_filled("; ", pairs_text(reasons.items()), withheld))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Replies
 #
-# For later sections: Reply, show_results, show_batch, show_outcome, with_notes.
+# For later sections: Reply, the two formats, Listing, show_batch, could_not_read, with_notes.
 # ---------------------------------------------------------------------------------------------------------------------
 
 HIT_CHARS = 400  # of a plain result, which its snippet is cut to fit
 LISTING_SHARE = 0.4  # of a reply with passages, which say more than snippets
+OPENING_CHARS = 600
 CHARS_PER_URL = 400  # the least that shows a header and some text
 EXTRA_LABELS = {"answers": "Answer", "infoboxes": "Infobox", "corrections": "Did you mean", "suggestions": "Related"}
 
@@ -6043,25 +6178,26 @@ class MarkdownFormat:
 
     def hit(self, position: int, hit: Hit) -> str:
         details = dict(hit.details)
-        content, error, code = (details.pop(name, "") for name in ("content", "error", "code"))
+        content, error, code, date = (details.pop(name, "") for name in ("content", "error", "code", "published"))
         score = "" if hit.score is None else f"score {hit.score:g}"
-        facts = join_filled("; ", details.pop("published", ""), clip(", ".join(hit.engines), 40), score)
+        facts = join_filled("; ", date, clip(", ".join(hit.engines), 40), score)
         title = f"{position}. {literal(hit.title) or '(no title)'}"
-        snippet = literal(clip(hit.snippet, max(80, HIT_CHARS - len(title + hit.url + facts))))
+        room = max(80, HIT_CHARS - len(title + hit.url + facts))
         lines = [
             title,
             hit.url,
-            re.sub(r"^\[", r"\\[", snippet),  # or it could pass for a note
+            re.sub(r"^\[", r"\\[", literal(clip(hit.snippet, room))),  # or it could pass for a note
             code and fenced(code),
             facts and f"({escape_inline(facts)})",
-            "; ".join(f"{name}: {text if is_url(text) else escape_inline(text)}" for name, text in details.items()),
+            "; ".join(map(detail_text, details.items())),
             error and f"[Not read: {error}]",
         ]
         return join_filled("\n\n", join_filled("\n", *lines), content)
 
     def reply(self, extras: Mapping[str, list[str]], hits: list[str], notes: list[str]) -> str:
-        lines = (f"{EXTRA_LABELS[kind]}: {escape_inline(' | '.join(texts))}" for kind, texts in extras.items())
-        return with_notes(join_filled("\n\n", "\n".join(lines), *hits), notes)
+        lines = [f"{EXTRA_LABELS[kind]}: {' | '.join(texts)}" for kind, texts in extras.items()]
+        top = escape_inline("\n".join(lines))
+        return with_notes(join_filled("\n\n", top, *hits), notes)
 
 
 class JsonFormat(MarkdownFormat):
@@ -6086,8 +6222,10 @@ class JsonFormat(MarkdownFormat):
         return f'{{"results":[{",".join(hits)}],{rest}'
 
 
-def is_url(text: str) -> bool:
-    return bool(re.fullmatch(r"http\S+", text))
+def detail_text(detail: tuple[str, str]) -> str:
+    name, text = detail
+    is_url = re.fullmatch(r"http\S+", text)
+    return f"{name}: {text if is_url else escape_inline(text)}"
 
 
 def to_json(value: Json) -> str:
@@ -6098,76 +6236,96 @@ def paging_note(shown: int, wanted: int, results: Results, page: int) -> str:
     total = len(results.hits)
     if not total:
         return "No results on this page." if page > 1 else "No results. Try other words."
-    if shown < min(wanted, total):
+    if shown < wanted:
         return f"Cut to {shown} of {total} results; raise max_chars for more."
     steps = []
     if shown < total:
         steps.append(f"max_results={min(total, 50)}" if shown < 50 else "a narrower query")
     if results.has_pages:
         steps.append(f"page={page + 1}")
-    return f"{shown} of {total} results." + (f" More: {', then '.join(steps)}." if steps else "")
+    more = f" More: {', then '.join(steps)}." if steps else ""
+    return f"{shown} of {total} results.{more}"
 
 
-def with_outcome(hit: Hit, outcome: Page | Failure | None, frame: str, passages: str = "") -> Hit:
-    if isinstance(outcome, Page):
-        about = join_filled(
-            "; ", f"Read by {outcome.reader}, {len(outcome.document.text):,} characters", outcome.warning
-        )
-        content = f"[{about}]\n{frame.format(passages)}" if passages else f"[{about}; no passage to show]"
-        return replace(hit, details={**hit.details, "content": content})
-    if outcome:
-        return replace(hit, details={**hit.details, "error": clip(one_line(str(outcome)), 150)})
-    return hit
+@dataclass(frozen=True)
+class Listing:
+    """A search's reply: the notes and extras, then as many hits as fit, then passages in what is left."""
+
+    request: SearchRequest
+    results: Results
+    outcomes: Mapping[int, Page | Failure]  # of the hits that were to be read, by their index
+    form: MarkdownFormat
+
+    def notes(self, remarks: list[str]) -> list[str]:
+        notes = [*remarks, *self.results.notes]
+        if self.results.failed:
+            notes.append(f"Engines that failed: {self.results.failures()}.")
+        share = self.request.max_chars // 4
+        clipped = [clip(note, share * 4 // 5) for note in notes]
+        return fitting(clipped, share, self.form.size)
+
+    def extras(self) -> dict[str, list[str]]:
+        share = self.request.max_chars // 4
+        clipped = [replace(extra, text=clip(extra.text, share // 2)) for extra in self.results.extras]
+        extras = defaultdict(list)
+        for extra in fitting(clipped, share, lambda extra: self.form.size(f"{extra.kind}: {extra.text}")):
+            extras[extra.kind].append(extra.text)
+        return extras
+
+    def hit(self, at: int, snippet_chars: int, passages: str = " ") -> str:
+        """The default stands in for the passages, so that their frame is measured."""
+        hit = self.results.hits[at]
+        details = dict(hit.details)
+        outcome = self.outcomes.get(at)
+        if isinstance(outcome, Page):
+            about = f"Read by {outcome.reader}, {len(outcome.document.text):,} characters"
+            label = join_filled("; ", about, outcome.warning, "" if passages else "no passage to show")
+            details["content"] = join_filled("\n", f"[{label}]", passages and self.form.frame.format(passages))
+        elif outcome:
+            details["error"] = clip(one_line(str(outcome)), 150)
+        hit = replace(hit, snippet=clip(hit.snippet, snippet_chars), details=details)
+        return self.form.hit(at + 1, hit)
+
+    def passages(self, pages: Mapping[int, Page], budget: int) -> Iterator[tuple[int, str]]:
+        """Those of all the pages compete. If none matches, each page shows how it starts."""
+        scopes = [page.document.unlinked.whole() for page in pages.values()]
+        queries = [SITE_OPERATOR.sub("", query) for query in self.request.queries]
+        ranked = best_passages(scopes, queries) or [scope.cut(OPENING_CHARS) for scope in scopes]
+        chosen = choose_passages(ranked, " ".join(queries), budget, self.form.size)
+        for at, scope in zip(pages, scopes, strict=True):
+            yield at, show_passages(part for part in chosen if part.document is scope.document)
+
+    def text(self, remarks: list[str]) -> str:
+        pages = successes(self.outcomes)
+        needed = max(pages, default=0) + 1  # the hits down to the last that was read
+        wanted = min(max(self.request.max_results, needed), len(self.results.hits))
+        paging = partial(paging_note, wanted=wanted, results=self.results, page=self.request.page)
+        extras = self.extras()
+        notes = self.notes(remarks)
+        longest_paging = max(paging(wanted - 1), paging(wanted), key=len)
+        budget = self.request.max_chars - len(self.form.reply(extras, [], [longest_paging, *notes]))
+
+        share = int(budget * LISTING_SHARE) if pages else budget
+        snippet_chars = share // needed // 4
+        hits = [self.hit(at, snippet_chars) for at in range(wanted)]
+        share = max(share, sum(map(spaced_size, hits[:needed])))
+        hits = fitting(hits, min(share, budget), spaced_size)
+
+        budget -= sum(map(spaced_size, hits))
+        listed = {at: page for at, page in pages.items() if at < len(hits)}
+        for at, passages in self.passages(listed, budget):
+            hits[at] = self.hit(at, snippet_chars, passages)
+        return self.form.reply(extras, hits, [paging(len(hits)), *notes])
 
 
-def top_passages(
-    pages: Mapping[int, Page], request: SearchRequest, budget: int, form: MarkdownFormat
-) -> dict[int, str]:
-    """The passages of all the pages compete. If none matches, each page shows how it starts."""
-    scopes = {at: Part(page.document.unlinked, 0, len(page.document.text)) for at, page in pages.items()}
-    queries = [SITE_OPERATOR.sub("", query) for query in (request.query, *request.more_queries)]
-    ranked = best_passages(list(scopes.values()), queries) or [scope.cut(600) for scope in scopes.values()]
-    chosen = choose_passages(ranked, " ".join(queries), budget, form.size)
-    return {
-        at: show_passages(part for part in chosen if part.document is scope.document) for at, scope in scopes.items()
-    }
-
-
-def show_results(
-    results: Results, outcomes: Mapping[int, Page | Failure], request: SearchRequest, notes: list[str]
-) -> str:
-    """The notes and extras, then as many hits as fit, then passages in what is left."""
-    form = JsonFormat() if request.format == "json" else MarkdownFormat()
-    budget = request.max_chars
-    pages = successes(outcomes)
-    needed = max(pages, default=0) + 1  # the hits down to the last that was read
-    wanted = max(request.max_results, needed)
-
-    notes = [*notes, *results.notes, *([f"Engines that failed: {results.failures()}."] if results.failed else [])]
-    notes = fitting([clip(note, budget // 5) for note in notes], budget // 4, lambda note: form.size(note) + 4)
-    extras: dict[str, list[str]] = defaultdict(list)
-    clipped = [replace(extra, text=clip(extra.text, budget // 8)) for extra in results.extras]
-    for extra in fitting(clipped, budget // 4, lambda extra: form.size(escape_inline(extra.text)) + 20):
-        extras[extra.kind].append(extra.text)
-    longest_paging = max((paging_note(shown, wanted, results, request.page) for shown in (10, 49, 50, wanted)), key=len)
-    budget -= len(form.reply(extras, [], [longest_paging, *notes]))
-
-    share = int(budget * LISTING_SHARE) if pages else budget
-    hits = [replace(hit, snippet=clip(hit.snippet, share // needed // 4)) for hit in results.hits[:wanted]]
-    texts = [form.hit(at + 1, with_outcome(hit, outcomes.get(at), form.frame, " ")) for at, hit in enumerate(hits)]
-    share = min(budget, max(share, sum(len(text) + 2 for text in texts[:needed])))
-    texts = fitting(texts, share, lambda text: len(text) + 2)
-
-    pages = {at: page for at, page in pages.items() if at < len(texts)}
-    budget -= sum(len(text) + 2 for text in texts)
-    for at, passages in top_passages(pages, request, budget, form).items():
-        texts[at] = form.hit(at + 1, with_outcome(hits[at], pages[at], form.frame, passages))
-    return form.reply(extras, texts, [paging_note(len(texts), wanted, results, request.page), *notes])
+def spaced_size(text: str) -> int:
+    return len(text) + 2
 
 
 def could_not_read(url: str, failure: Failure, budget: int) -> str:
     address = clip(one_line(without_login(url)), budget // 2)
-    return clip(f"Could not read {address}: {one_line(str(failure)).rstrip('.')}.", budget)
+    reason = one_line(str(failure)).rstrip(".")
+    return clip(f"Could not read {address}: {reason}.", budget)
 
 
 def show_outcome(request: ReadRequest, outcome: Page | Failure, frame: str, budget: int) -> str:
@@ -6240,11 +6398,13 @@ class App:
     async def search(self, request: SearchRequest, notes: list[str], progress: Progress) -> Reply:
         results = await self.searxng.search(request)
         self.reader.note_found(results.hits)
+        is_json = request.format == "json"
+        listing = Listing(request, results, {}, JsonFormat() if is_json else MarkdownFormat())
         if not request.read_top:
-            return Reply(show_results(results, {}, request, notes), is_json=request.format == "json")
+            return Reply(listing.text(notes), is_json=is_json)
         outcomes = await self.read_top(results.hits, min(request.read_top, request.max_results), progress)
-        text = await self.workers.in_thread(show_results, results, outcomes, request, notes)
-        return Reply(text, readers_of(outcomes), is_json=request.format == "json")
+        text = await self.workers.in_thread(replace(listing, outcomes=outcomes).text, notes)
+        return Reply(text, readers_of(outcomes), is_json)
 
     async def read_top(self, hits: list[Hit], wanted: int, progress: Progress) -> dict[int, Page | Failure]:
         """The next hit takes the place of one that fails or is slow."""
@@ -6281,7 +6441,7 @@ def readers_of(outcomes: Mapping[K, Page | Failure]) -> tuple[str, ...]:
 def is_unset(name: str, value: Json) -> bool:
     """Models say so in many ways, but "None" is also a thing to look for."""
     blanks = ("",) if name in ("query", "find", "section") else ("", "null", "none")
-    return value is None or value == [] or (isinstance(value, str) and value.strip().lower() in blanks)
+    return value.strip().lower() in blanks if isinstance(value, str) else value in (None, [])
 
 
 @dataclass(frozen=True)
@@ -6373,7 +6533,7 @@ def describe(function: Any, name: str, *first: inspect.Parameter) -> None:
     """Give a function the name, signature and docstring of a tool, which is where agent frameworks look."""
     tool = TOOLS[name]
     parameters = tool.signature.parameters.values()
-    lines = [f"    {key}: {each.about or ', '.join(each.choices)}" for key, each in tool.parameters.items()]
+    lines = [f"    {key}: {each.help}" for key, each in tool.parameters.items()]
     function.__name__ = function.__qualname__ = name
     function.__doc__ = "\n".join([tool.about, "", "Args:", *lines])
     function.__signature__ = tool.signature.replace(parameters=[*first, *parameters])
@@ -6545,8 +6705,8 @@ def refusal(http: HttpConfig, headers: Mapping[str, str]) -> tuple[int, str] | N
     if page and page not in http.allowed_origins and not (is_local and is_loopback(host_name(page))):
         return 403, "Add this Origin to SEARXNG_MCP_ALLOWED_ORIGINS."
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    has_token = hmac.compare_digest(token.strip().encode(), http.token.encode()) and scheme.lower() == "bearer"
-    if http.token and not has_token:
+    is_right = hmac.compare_digest(token.strip().encode(), http.token.encode())
+    if http.token and not (is_right and scheme.lower() == "bearer"):
         return 401, "Send the header Authorization: Bearer TOKEN."
     return None
 
@@ -6697,7 +6857,8 @@ def settings_help() -> Iterator[str]:
         if row.metadata:
             name, *_ = row.metadata["names"]
             default = ",".join(map(str, row.default)) if isinstance(row.default, tuple) else row.default
-            yield f"  {name:<34}{row.metadata['about']}" + (f" ({default})" if default else "")
+            line = f"  {name:<34}{row.metadata['about']}"
+            yield f"{line} ({default})" if default else line
 
 
 def add_command(commands: Any, name: str, tool: Tool, about: str) -> None:
@@ -6711,11 +6872,10 @@ def add_command(commands: Any, name: str, tool: Tool, about: str) -> None:
     command.add_argument(required, nargs="+")
     actions: dict[object, Any] = {bool: argparse.BooleanOptionalAction, Sequence[str]: "append"}
     for key in optional:
-        parameter = tool.parameters[key]
         command.add_argument(
             *dict.fromkeys([f"--{key.replace('_', '-')}", f"--{key}"]),
             action=actions.get(tool.signature.parameters[key].annotation, "store"),
-            help=parameter.about or ", ".join(parameter.choices),
+            help=tool.parameters[key].help,
         )
 
 
