@@ -1,8 +1,9 @@
 """Run us and two other MCP servers in turn, over stdio, on the same loopback stub and the same real pages.
 
-uv run --compile-bytecode bench/peers.py WCXB_SPLIT        (Linux, with Node 22 on the PATH)
+uv run --compile-bytecode bench/peers.py WCXB_SPLIT [--all-domains] [--quick]        (Linux, with Node 22 on the PATH)
 """
 
+import argparse
 import asyncio
 import os
 import subprocess
@@ -13,13 +14,13 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import mean, median
 
 import mcp
-from common import PROGRAM, Sample, load_wcxb, loopback_only, megabytes, print_table, recall_and_f1
+from common import PROGRAM, Sample, load_wcxb, loopback_only, print_table, recall_and_f1
+from load import family_megabytes
 
-from test_searxng_mcp import Stub, hit, results
+from test_searxng_mcp import Stub, children_of, hit, results
 
 PAGES, SEARCHES, STARTS = 128, 50, 9
 
@@ -33,18 +34,29 @@ class Contender:
     search_tool: str = ""
 
 
-def install(folder: str) -> list[Contender]:
+@dataclass(frozen=True)
+class Figure:
+    value: float
+    form: str = "{:,.0f}"
+
+    def __str__(self) -> str:
+        return self.form.format(self.value)
+
+
+def install(folder: str, *, quick: bool) -> list[Contender]:
     subprocess.run(["npm", "install", "--silent", "--prefix", folder, "mcp-searxng@2.4"], check=True)
+    contenders = [
+        Contender("searxng-mcp", [PROGRAM], "read_url", {"max_chars": 1_000_000}, "search"),
+        Contender("mcp-searxng", [f"{folder}/node_modules/.bin/mcp-searxng"], "web_url_read", {}, "searxng_web_search"),
+    ]
+    if quick:
+        return contenders
     subprocess.run(["uv", "venv", "-q", "--python", sys.executable, f"{folder}/py"], check=True)
     subprocess.run(
         ["uv", "pip", "install", "-q", "--compile-bytecode", "-p", f"{folder}/py", "mcp-server-fetch"], check=True
     )
     fetch = [f"{folder}/py/bin/mcp-server-fetch", "--allow-private-ips", "--ignore-robots-txt"]
-    return [
-        Contender("searxng-mcp", [PROGRAM], "read_url", {"max_chars": 1_000_000}, "search"),
-        Contender("mcp-searxng", [f"{folder}/node_modules/.bin/mcp-searxng"], "web_url_read", {}, "searxng_web_search"),
-        Contender("mcp-server-fetch", fetch, "fetch", {"max_length": 999_999}),
-    ]
+    return [*contenders, Contender("mcp-server-fetch", fetch, "fetch", {"max_length": 999_999})]
 
 
 @asynccontextmanager
@@ -74,40 +86,43 @@ async def process_ms(command: list[str], stub: Stub) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-async def measure(contender: Contender, stub: Stub, samples: list[Sample]) -> dict[str, str]:
+async def measure(contender: Contender, stub: Stub, samples: list[Sample]) -> dict[str, Figure]:
     async with connected(contender, stub) as client:
+        (pid,) = children_of(os.getpid())
         listed = (await client.list_tools()).model_dump_json(by_alias=True, exclude_none=True)
         await timed(client, contender.read_tool, url=f"{stub.url}/{samples[0].name}?warm")
-        reads = [
-            await timed(client, contender.read_tool, url=f"{stub.url}/{each.name}", **contender.whole_page)
-            for each in samples
-        ]
-        (pid,) = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
-        recalls = [recall_and_f1(text, each.truth)[0] for (_, text), each in zip(reads, samples, strict=True)]
+        reads, memory = [], 0.0
+        for each in samples:
+            reads.append(
+                await timed(client, contender.read_tool, url=f"{stub.url}/{each.name}", **contender.whole_page)
+            )
+            memory = max(memory, family_megabytes(pid, "VmHWM"))  # now, since a worker may be gone by the end
+        times, texts = zip(*reads, strict=True)
+        recalls = [recall_and_f1(text, each.truth)[0] for text, each in zip(texts, samples, strict=True)]
         figures = {
-            "Uncached whole-page read, mean": f"{mean(ms for ms, _ in reads):.1f} ms",
-            "Characters for a whole page": f"{mean(len(text) for _, text in reads):,.0f}",
-            "Recall of the main content": f"{mean(recalls):.3f}",
-            f"Peak memory over {PAGES} pages": f"{megabytes(int(pid), 'VmHWM'):.0f} MB",
-            "`tools/list`, characters": f"{len(listed):,}",
+            "Uncached whole-page read, mean": Figure(mean(times), "{:.1f} ms"),
+            "Uncached whole-page read, median": Figure(median(times), "{:.1f} ms"),
+            "Characters for a whole page": Figure(mean(map(len, texts))),
+            "Recall of the main content": Figure(mean(recalls), "{:.3f}"),
+            f"Peak memory over {len(samples)} pages, with workers": Figure(memory, "{:.0f} MB"),
+            "`tools/list`, characters": Figure(len(listed)),
         }
         if contender.search_tool:
             searches = [await timed(client, contender.search_tool, query=f"tides {n}") for n in range(SEARCHES)]
-            figures["Default search, 30 hits upstream"] = (
-                f"{len(searches[0][1]):,} characters, {median(ms for ms, _ in searches):.1f} ms"
-            )
-            figures["Search and read three pages"] = await research(contender, client, stub, samples)
+            figures["Default search of 30 hits, median"] = Figure(median(ms for ms, _ in searches), "{:.1f} ms")
+            figures["Default search of 30 hits, characters"] = Figure(len(searches[0][1]))
+            figures["Search and read three pages, characters"] = await research(contender, client, stub, samples)
     return figures
 
 
-async def research(contender: Contender, client: mcp.Client, stub: Stub, samples: list[Sample]) -> str:
+async def research(contender: Contender, client: mcp.Client, stub: Stub, samples: list[Sample]) -> Figure:
     query = " ".join(word for each in samples[:3] for word in each.truth.split()[20:24])
     if contender.name == "searxng-mcp":
-        calls = [await timed(client, "search", query=query, read_top=3)]
-    else:
-        calls = [await timed(client, contender.search_tool, query=query)]
-        calls += [await timed(client, contender.read_tool, url=f"{stub.url}/{each.name}") for each in samples[:3]]
-    return f"{len(calls)} call{'s' * (len(calls) > 1)}, {sum(len(text) for _, text in calls):,} characters"
+        _, text = await timed(client, "search", query=query, read_top=3)
+        return Figure(len(text), "{:,} in 1 call")
+    calls = [await timed(client, contender.search_tool, query=query)]
+    calls += [await timed(client, contender.read_tool, url=f"{stub.url}/{each.name}") for each in samples[:3]]
+    return Figure(sum(len(text) for _, text in calls), "{:,} in 4 calls")
 
 
 async def start_times(contenders: list[Contender], stub: Stub, page: str) -> dict[str, float]:
@@ -123,9 +138,14 @@ async def start_times(contenders: list[Contender], stub: Stub, page: str) -> dic
     return {name: median(values) for name, values in times.items()}
 
 
-async def main(split: str, folder: str) -> None:
-    everything, contenders = load_wcxb(split), install(folder)
-    samples = everything[:: len(everything) // PAGES][:PAGES]
+def choose_samples(split: str, *, all_domains: bool) -> list[Sample]:
+    """Spread evenly over the split."""
+    pool = [each for each in load_wcxb(split) if all_domains or each.held_out]
+    count = min(PAGES, len(pool))
+    return [pool[n * len(pool) // count] for n in range(count)]
+
+
+async def main(samples: list[Sample], contenders: list[Contender]) -> None:
     async with aclosing(await Stub().start()) as stub:
         for each in samples:
             stub.serve(f"/{each.name}", each.html, kind="text/html; charset=utf-8")
@@ -137,14 +157,26 @@ async def main(split: str, folder: str) -> None:
         stub.serve("/search", results(*hits))
         columns = [await measure(contender, stub, samples) for contender in contenders]
         starts = await start_times(contenders, stub, hits[0]["url"])
-    rows = {row: [column.get(row, "no search") for column in columns] for row in columns[0]}
-    rows["Start to `tools/list`"] = [f"{starts[each.name]:.0f} ms" for each in contenders]
-    print_table([each.name for each in contenders], rows)
+    for contender, column in zip(contenders, columns, strict=True):
+        column["Start to `tools/list`"] = Figure(starts[contender.name], "{:.0f} ms")
+    ours, theirs, *_ = columns
+    rows = {
+        row: [*(str(column.get(row, "no search")) for column in columns), f"{ours[row].value / theirs[row].value:.2f}"]
+        for row in ours
+    }
+    print_table([*(each.name for each in contenders), "Ours / mcp-searxng"], rows)
     print(
         f"A bare `import mcp` takes {starts['import']:.0f} ms, and a whole `searxng-mcp read` {starts['read']:.0f} ms."
     )
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("split")
+    parser.add_argument("--all-domains", action="store_true", help="also take pages of the domains that were tuned on")
+    parser.add_argument("--quick", action="store_true", help="leave out mcp-server-fetch, which takes minutes")
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(main(sys.argv[1], scratch))
+        asyncio.run(
+            main(choose_samples(given.split, all_domains=given.all_domains), install(scratch, quick=given.quick))
+        )
