@@ -69,6 +69,7 @@ MARKDOWN: list[Shape] = [
     ("# a", " ", "b"),
     ("a", "\n", "b"),
     ("a", "\n ", "b"),
+    ("", "\n", "a"),
     ("", "a"),
     ("", "a\n\n"),
     ("", "# a{n}\n"),
@@ -197,7 +198,8 @@ def view(options: dict[str, object], text: str, *, is_markdown: bool = True) -> 
 def search_reply(reply: object, query: str = "tides") -> str:
     request = SearchRequest(query, max_results=50, max_chars=15_000)
     found = product.judged(product.parse_results(reply), request, product.Catalog())
-    return product.show_results(product.Results(product.fused([found.hits]), [], found.failed), {}, request, [])
+    merged = product.Results(product.fused([found.hits]), [], found.failed)
+    return product.Listing(request, merged, {}, product.MarkdownFormat()).text([])
 
 
 def every_argument(text: str) -> None:
