@@ -29,7 +29,7 @@
       dependencies =
         ps:
         [ (ps.mcp_2 or ps.mcp) ps.anyio ps.httpx ps.lxml ps.pypdfium2 ]
-        ++ available ps [ "httpcore" "firecrawl-anydoc" ];
+        ++ available ps [ "httpcore" "sniffio" "firecrawl-anydoc" ];
       testDependencies = ps: [ ps.trustme ] ++ available ps [ "markdown-it-py" ];
       shellDependencies =
         ps: dependencies ps ++ testDependencies ps ++ [ ps.mypy ps.pytest ] ++ available ps [ "types-lxml" ];

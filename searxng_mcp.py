@@ -1,7 +1,7 @@
 #!/usr/bin/env -S uv run --script
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["mcp>=2.2,<3", "httpx>=0.28.1,<1", "httpcore>=1.0.9,<2", "anyio>=4.10,<5", "lxml>=6"]
+# dependencies = ["mcp>=2.2,<3", "httpx>=0.28.1,<1", "httpcore>=1.0.9,<2", "anyio>=4.10,<5", "sniffio>=1.3", "lxml>=6"]
 # ///
 """Search through SearXNG and read URLs as Markdown: as an MCP server, as a command, or as three Python functions.
 
@@ -2591,7 +2591,7 @@ def html_to_markdown(html: str, url: str = "") -> str:
 
 FENCE_LINE = re.compile(
     r"""^ (?P<margin>[ \t>]{0,40}+) (?P<bullets>(?:(?:[-*+]|\d{1,9}[.)])[ ]){0,6})
-        (?P<mark>`{3,}+(?=[^`\n]*+$)|~{3,}+) (?P<label>.*)""",
+        (?P<mark>`{3,100}+(?=[^`\n]*+$)|~{3,100}+) (?P<label>.*)""",
     re.M | re.X,
 )
 HEADING_LINE = re.compile(
@@ -2601,13 +2601,13 @@ HEADING_LINE = re.compile(
 )
 UNDERLINE_LEVELS = {"=": 1, "-": 2}
 BLANK_LINES = re.compile(r"\n(?:[ \t\r]*+\n)++")
-TABLE_HEAD = re.compile(r"^\|.{0,2000}+\n\|[-:| ]++\n", re.M)
+TABLE_HEAD = re.compile(r"^\|.{0,2000}+\n\|[-:| ]{1,2000}+\n", re.M)
 BREAKS = ("\n\n", "\n\r\n", "\n", ". ", "。", " ")  # where text may be cut, the best first
 # An escape, a code span, or a link. No part of it runs past the start of the next, which keeps the search linear.
 INLINE_MARKUP = re.compile(
     r"""\\(?P<escaped>[!-/:-@\[-`{-~])
       | (?<!`)(?P<ticks>`{1,9})(?!`) (?P<code>[^\n]{1,999}?) (?<!`)(?P=ticks)(?!`)
-      | (?P<opening>!?\[) (?P<label>(?:[^\[\]\\\n]++ | \\. | \[[^\[\]\n]*+\])*+)
+      | (?P<opening>!?\[) (?P<label>(?:[^\[\]\\\n]++ | \\. | \[(?:[^\[\]\\\n]++ | \\.)*+\])*+)
         \]\( (?P<target>(?:[^()\n]++ | \([^()\n]*+\))*+) \)""",
     re.X,
 )
@@ -2630,7 +2630,7 @@ def join_filled(separator: str, *parts: str) -> str:
     return separator.join(filter(None, parts))
 
 
-def fitting(items: Sequence[T], budget: int, size: Callable[[T], int]) -> list[T]:
+def fitting(items: Iterable[T], budget: int, size: Callable[[T], int]) -> list[T]:
     """The first items whose sizes fit in the budget."""
     kept = []
     for item in items:
@@ -2754,6 +2754,12 @@ class Document:
             parent = Section(heading_title(match), match.start(), len(self.text), level, parent)
             headings.append(parent)
         return headings
+
+    @cached_property
+    def line_starts(self) -> list[int]:
+        """And last, where the text ends."""
+        lines = io.StringIO(self.text, newline="")
+        return list(accumulate(map(len, lines), initial=0))
 
     @cached_property
     def table_heads(self) -> list[re.Match[str]]:
@@ -2886,15 +2892,17 @@ class Part:
 
     def split(self) -> Iterator[Part]:
         """Into passages: short paragraphs are joined, and long ones are cut into pieces of like size."""
-        start = self.start
-        size = 0
+        start = size = 0
         for paragraph in self.paragraphs():
+            if not size:
+                start = paragraph.start
             added = len(paragraph.shown())
             size += added
-            if (size > SHORTEST_PASSAGE_CHARS and added > LEAD_IN_CHARS) or paragraph.end == self.end:
-                even_size = size / max(1, math.ceil(size / PASSAGE_CHARS))
-                yield from self.between(start, paragraph.end).pieces(math.ceil(even_size * 1.2))  # to end at a sentence
-                start = paragraph.end
+            if size <= PASSAGE_CHARS and paragraph.end == self.end:
+                yield self.between(start, paragraph.end)
+            elif paragraph.end == self.end or (size > SHORTEST_PASSAGE_CHARS and added > LEAD_IN_CHARS):
+                even_size = size / math.ceil(size / PASSAGE_CHARS)
+                yield from self.between(start, paragraph.end).pieces(int(even_size * 1.2))  # to end at a sentence
                 size = 0
 
     def with_whole_code(self) -> Part:
@@ -2970,7 +2978,9 @@ Word = list[str]  # as character n-grams, which match its inflections and compou
 
 def folded(text: str) -> str:
     """Text as it is compared: without case, accents or punctuation, and with a space around every word."""
-    letters = ACCENTS.sub("", unicodedata.normalize("NFKD", text)).casefold()
+    chunks = re.findall(r"(?s).{1,500}", text)  # a run of accents takes quadratic time
+    decomposed = "".join(unicodedata.normalize("NFKD", chunk) for chunk in chunks)
+    letters = ACCENTS.sub("", decomposed).casefold()
     return f" {PUNCTUATION.sub(' ', letters).strip()} "
 
 
@@ -3142,7 +3152,8 @@ def title_tests(name: str) -> Iterator[Callable[[str], object]]:
         yield lambda title: name in title.split()
     else:
         words = folded(name) if name.isascii() else folded(name).strip()  # other scripts have no spaces
-        yield lambda title: slug(title) == words.replace(" ", "")
+        joined = slug(name)
+        yield lambda title: slug(title) == joined
         yield lambda title: words in folded(title)
 
 
@@ -3168,8 +3179,9 @@ def find_sections(document: Document, name: str) -> list[Section]:
             sections = [each for each in sections if parent.start < each.start < parent.end]
     if found := matching_sections(document, sections, last):
         return found
-    titles = [each.title for each in sections[:2000]]
-    nearest = "; ".join(difflib.get_close_matches(last[:120], titles, 8, 0))
+    wanted = set(grams(folded(last), 3))
+    titles = dict.fromkeys(each.title for each in sections[:5000])
+    nearest = "; ".join(nlargest(8, titles, key=lambda title: len(wanted.intersection(grams(folded(title), 3)))))
     advice = f"The nearest are: {nearest}. Or" if nearest else "The page has no headings:"
     raise Failure(f'No section matches "{clip(one_line(name), 80)}". {advice} use find or query.')
 
@@ -3195,13 +3207,12 @@ def select_section(document: Document, request: ReadRequest) -> tuple[Part, str]
 
 def select_lines(document: Document, numbers: re.Match[str]) -> tuple[Part, str]:
     first, last = sorted(map(int, numbers.groups(default=numbers["first"])))
-    lines = io.StringIO(document.text, newline="").readlines()
-    if not 1 <= first <= len(lines):
-        raise Failure(f"The URL asks for line {first}, but the file has {len(lines):,} lines.")
-    last = min(last, len(lines))
-    starts = list(accumulate(map(len, lines[:last]), initial=0))
-    note = f"Lines {first}-{last} of {len(lines):,}"
-    return Part(document, starts[first - 1], starts[last]), note
+    starts = document.line_starts
+    total = len(starts) - 1
+    if not 1 <= first <= total:
+        raise Failure(f"The URL asks for line {first}, but the file has {total:,} lines.")
+    last = min(last, total)
+    return Part(document, starts[first - 1], starts[last]), f"Lines {first}-{last} of {total:,}"
 
 
 def anchor_offset(document: Document, fragment: str) -> int | None:
@@ -3382,8 +3393,8 @@ def context_of(match: Part) -> Part:
 def with_line_numbers(part: Part) -> str:
     if not part.document.is_file:
         return part.labelled()
-    first = part.document.text.count("\n", 0, part.start) + 1
-    last = first + part.shown().rstrip().count("\n")
+    first = bisect_right(part.document.line_starts, part.start)
+    last = bisect_right(part.document.line_starts, part.end - 1)
     return part.labelled(f"line {first}" if first == last else f"lines {first}-{last}")
 
 
@@ -3469,7 +3480,7 @@ def show_page(page: Page, request: ReadRequest, budget: int, frame: str = "{}") 
 # ---------------------------------------------------------------------------------------------------------------------
 # Converters
 #
-# For later sections: Download, converter_for, the functions named *_page, NATIVE_CONVERTERS.
+# For later sections: Download, converter_for, the functions named *_page, effort.
 # ---------------------------------------------------------------------------------------------------------------------
 
 BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -3539,7 +3550,7 @@ class Download:
         yield from map(web_charset, HEADER_CHARSET.findall(self.content_type))
         if re.search("html|xml|^$", self.content_type):
             labels = (match[1] for match in MARKUP_CHARSET.finditer(self.body[:65536].decode("latin-1")))
-            names = map(web_charset, filter(None, labels))
+            names = map(web_charset, islice(filter(None, labels), 5))
             yield from (name for name in names if "utf-16" not in name)  # we have just read it as ASCII
 
     @cached_property
@@ -3699,11 +3710,16 @@ DOUBTED_PROSE_CHARS = 1_000
 DOUBTED_LINK_SHARE = 0.13
 # An outside reader doesn't tell the status, and being wrong about its page only starts the next tier.
 OUTSIDE_LENIENCY = 6
-UNCONVERTED = re.compile(r"""%PDF-|.{0,99}\ufffd.{0,9}\ufffd|<\?xml|<rss|<feed|[\[{]\s*+["{]|# .*\s++## Metadata\n""")
+UNCONVERTED = re.compile(r"""%PDF-|.{0,99}\ufffd.{0,9}\ufffd|<\?xml|<rss|<feed|[\[{]\s*+["{]|# .*+\s++## Metadata\n""")
 
 
 def cleaned(markdown: str) -> str:
     return TAG_CHARACTERS.sub("", re.sub(r"\r\n?", "\n", markdown)).strip("\n")
+
+
+def most_chars(download: Download) -> int:
+    """A long address is repeated in each link, which could turn a small page into gigabytes."""
+    return 2_000_000 + 4 * len(download.body)
 
 
 def take_front_matter(markdown: str) -> tuple[str, Facts]:
@@ -3804,6 +3820,8 @@ def tidied_page(download: Download, markdown: str, stated: Facts, *, has_json_ld
     markdown, front = take_front_matter(cleaned(markdown))
     markdown, described = take_json_ld(markdown) if has_json_ld else (markdown, Facts())
     markdown = Document(markdown).rewritten(SKIP_LINK, lambda _: "")
+    if (markdown.count("](") + markdown.count("]:")) * len(download.url) > most_chars(download):
+        raise Failure("its links expand to many times its size; try another source")
     markdown = with_absolute_links(markdown, partial(absolute, download.url))
     facts = first_stated(stated, front, described, Facts(next_page=linked_next_page(markdown, download.url)))
     markdown = without_link_runs(markdown)
@@ -3819,8 +3837,9 @@ def offered_page(download: Download) -> Page:
 
 # --- Documents, notebooks and feeds ---
 
-SECTION_NUMBER = re.compile(r"^(?:Appendix |Chapter )?(?:[A-Z]|\d+)(?:\.\d+)*\.? ")
-MAX_BOOKMARKS = 100  # for one page
+SECTION_NUMBER = re.compile(r"^(?:Appendix |Chapter )?(?:(?:[A-Z]|\d+)(?:\.\d+)*+\.? ){1,2}")
+FEED_ENTRIES = "(* | channel/*)[local-name()='item' or local-name()='entry']"
+MAX_FEED_ENTRIES = 5_000  # each is a conversion of its own
 
 
 def optional_module(name: str, kind: str, extra: str, package: str) -> Any:
@@ -3831,24 +3850,29 @@ def optional_module(name: str, kind: str, extra: str, package: str) -> Any:
         raise Failure(f"this is {kind}, which needs the {extra} extra: {advice}") from None
 
 
-def names_line(title: str, line: str) -> bool:
+def unnumbered(title: str) -> str:
     """Bookmarks often leave out the number of their section."""
-    return slug(title) in (slug(line), slug(SECTION_NUMBER.sub("", line)))
+    return slug(SECTION_NUMBER.sub("", title))
 
 
 def with_bookmarks(text: str, bookmarks: list[tuple[int, str]]) -> str:
-    """A page's text, with each bookmark as a heading in place of the line that it names, or else where we are."""
+    """A page's text, with each bookmark as a heading in place of the line that it names, or else at the top."""
     lines = text.replace("\ufffe", "").splitlines()  # PDFium puts U+FFFE where it joined a word across two lines
-    blocks = []
-    for level, title in bookmarks[:MAX_BOOKMARKS]:
-        at = next((at for at, line in enumerate(lines) if names_line(title, line)), None)
-        if at is not None:
-            blocks.append(join_filled("\n", *map(literal, lines[:at])))
-            title, *lines = lines[at:]
-        hashes = "#" * min(level + 1, 6)
-        blocks.append(f"{hashes} {literal(title)}")
-    blocks.append(join_filled("\n", *map(literal, lines)))
-    return join_filled("\n\n", *blocks)
+    waiting = {unnumbered(title): (level, title) for level, title in bookmarks}
+    written = []
+    for line in lines:
+        if waiting and unnumbered(line) in waiting:
+            level, _ = waiting.pop(unnumbered(line))
+            written.append(heading_line(level, line))
+        elif line.strip():
+            written.append(literal(line))
+    unplaced = [heading_line(*bookmark) for bookmark in waiting.values()]
+    return "\n".join(unplaced + written).replace("\n\n\n", "\n\n").strip()
+
+
+def heading_line(level: int, title: str) -> str:
+    hashes = "#" * min(level + 1, 6)
+    return f"\n{hashes} {literal(title)}\n"
 
 
 def pdf_document(texts: list[str], bookmarks: Mapping[int, list[tuple[int, str]]]) -> Document:
@@ -3948,17 +3972,21 @@ def feed_entry(entry: Any, url: str) -> str:
     date = feed_field(entry, "pubDate", "published", "updated", "date")
     about = join_filled(", ", literal(short_date(date)), link_target(link))
     body = convert_html(feed_field(entry, "encoded", "content", "description", "summary"), link, full_page=True)
-    title = literal(unescape(feed_field(entry, "title")))
+    title = literal(unescape(feed_field(entry, "title")[:500]))
     return join_filled("\n\n", f"## {title or '(no title)'}", about, nested(body.markdown))
 
 
 def feed_page(download: Download) -> Page:
     parser = etree.XMLParser(encoding="utf-8", recover=True, resolve_entities=False, huge_tree=True)
     root = etree.fromstring(download.text().lstrip().encode(), parser)
-    entries = [] if root is None else list(root.iter("{*}item", "{*}entry"))
+    entries: Any = [] if root is None else root.xpath(FEED_ENTRIES)
     if not entries:
         return text_page(download)
-    document = Document("\n\n".join(feed_entry(entry, download.url) for entry in entries))
+    written = (feed_entry(entry, download.url) for entry in entries[:MAX_FEED_ENTRIES])
+    texts = fitting(written, most_chars(download), len)
+    if len(texts) < len(entries):
+        texts.append(f"[Cut: only the first {len(texts):,} of {len(entries):,} entries are here.]")
+    document = Document("\n\n".join(texts))
     facts = Facts(feed_field(root, "title", "channel/{*}title"))
     return download.page(document, facts, warning=require_legible(download, document))
 
@@ -3977,7 +4005,6 @@ def nested(markdown: str) -> str:
 # --- Choosing one ---
 
 Converter = Callable[[Download], Page]
-NATIVE_CONVERTERS = (pdf_page, office_page)  # their libraries have no bound on time or memory
 DOCUMENT_START = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
 # Shown unaltered with full_page.
 RENDERED_FORMATS: dict[str, Converter] = {
@@ -4001,6 +4028,15 @@ def converter_for(download: Download) -> Converter:
     if "html" in label or (HTML_START.match(start) and not re.search("text/|xml$", label)):
         return html_page
     return offered_page if "markdown" in label and not MARKDOWN_PATH.search(download.file_name) else text_page
+
+
+def effort(download: Download, converter: Converter) -> float:
+    """What a conversion may cost, in bytes of text that would take as long."""
+    if converter in (pdf_page, office_page):
+        return math.inf  # their libraries have no bound on time or memory
+    if converter is html_page:  # most bytes of a large page are scripts, which cost little
+        return len(download.body) / 5 + 50 * download.body.count(b"<")
+    return len(download.body)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -4253,7 +4289,7 @@ class Workers:
 
     def __init__(self, config: Config) -> None:
         self.memory = max(WORKER_BYTES, 40 * config.max_bytes)
-        self.threads = anyio.CapacityLimiter(8)
+        self.threads = anyio.CapacityLimiter(32)
         self.processes = asyncio.Semaphore(min((os.cpu_count() or 1) + 2, 8))  # a slow file or two don't block the rest
         self.idle: list[Child] = []
         self.retirement: asyncio.TimerHandle | None = None
@@ -4261,8 +4297,7 @@ class Workers:
     async def convert(self, download: Download, converter: Converter | None = None) -> Page:
         """The one way from bytes to a page."""
         converter = converter or converter_for(download)
-        size = math.inf if converter in NATIVE_CONVERTERS else len(download.body)
-        return await self.run(partial(converter, download), size)
+        return await self.run(partial(converter, download), effort(download, converter))
 
     async def run(self, work: Callable[[], Page], size: float) -> Page:
         if size <= LARGE_BYTES:
@@ -4827,7 +4862,7 @@ EXTRAS = {
 def parse_each(parse: Callable[[Json], T], items: Json) -> Iterator[T]:
     """Engines fill these in, and one that does it oddly must not fail the search."""
     for item in as_list(items):
-        with suppress(AttributeError, LookupError, TypeError, ValueError):
+        with suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
             yield parse(item)
 
 
@@ -4844,6 +4879,7 @@ def parse_results(reply: Json) -> Results:
     return Results([hit for hit in hits if len(hit.url) <= MAX_URL_CHARS], extras, failed)
 
 
+@lru_cache(maxsize=256)  # a site: term is compared with every hit
 def split_url(url: str) -> tuple[str, str, str]:
     """The host, the path and the query, without what differs between copies of one address."""
     host, path, query, route = URL_PARTS.findall(without_tracking(url))[0]
@@ -5777,7 +5813,7 @@ def outside_page(download: Download) -> Page:
         if trouble or reply.get("success") is False:
             raise Failure(clip(plain(trouble[0] if trouble else reply.get("error")), 120))
         content = data.get("content") or ""
-    title = unescape(plain(data.get("title"))).removeprefix("Converted Content")
+    title = unescape(plain(data.get("title"))[:500]).removeprefix("Converted Content")
     date = plain(data.get("publishedTime"))
     if date.endswith(" GMT"):  # in HTTP's format, it is the Last-Modified header
         date = ""

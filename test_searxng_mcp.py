@@ -1269,6 +1269,13 @@ async def test_notebooks_and_feeds_are_rendered_unless_the_full_page_is_wanted(w
     assert body_of(await call.ok("read_url", url="http://site.example/", full_page=True)) == body
 
 
+async def test_small_download_cannot_grow_without_bound(world, call):
+    world.site.serve("*", "[a](?a) b " * 1000, kind="text/markdown")
+    assert "many times its size" in await call.error("read_url", url=f"http://site.example/{'a' * 8000}")
+    world.site.serve("*", "<rss><channel>" + "<item/>" * 5001)
+    assert "first 5,000 of 5,001" in await call.ok("read_url", url="http://site.example/", find="cut")
+
+
 async def test_html_under_the_label_of_a_pdf_is_html(world, call):
     world.site.serve("/a.pdf", f"<!doctype html>{ARTICLE}", kind="application/pdf")
     assert "# How tides work" in await call.ok("read_url", url="http://site.example/a.pdf")
@@ -1394,7 +1401,7 @@ async def test_slow_conversion_blocks_no_other_and_ends_with_its_call_or_its_par
 
 @on_linux
 async def test_large_page_is_converted_in_a_worker_that_may_have_been_killed(world, call):
-    world.site.serve("*", f"{ARTICLE}<!--{'x' * 2_000_000}-->")
+    world.site.serve("*", ARTICLE + "<br>" * 50_000)
     known = children_of(os.getpid())
     assert "How tides work" in await call.ok("read_url", url="http://site.example/first")
     worker = await new_child(os.getpid(), known)
