@@ -58,7 +58,7 @@ import time
 import traceback
 import unicodedata
 import zlib
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
@@ -71,7 +71,7 @@ from html import escape as escape_html
 from html import unescape
 from http.client import responses
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
-from itertools import accumulate, chain, count, islice, pairwise, repeat, takewhile, zip_longest
+from itertools import accumulate, chain, count, islice, pairwise, repeat, zip_longest
 from operator import attrgetter, or_
 from pathlib import Path
 from typing import (
@@ -645,7 +645,10 @@ class BatchRequest(View):
 Span = tuple[int, int]
 
 LITTLE_TEXT = 300  # characters, as are all sizes here: a paragraph or two
+WORD_CHARS = 8
 LABEL_CHARS = 100  # up to here an element is a label or a button, not text
+LINE_CHARS = 200  # a title, a question, or the line that signs a post, is no longer
+BOX_CHARS = 1500  # nor is a box beside the text
 INVISIBLE = re.compile("[\x01-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\U000e0000-\U000e007f]")
 
 
@@ -666,7 +669,9 @@ def number(value: str | None, default: int) -> int:
 
 def one_line(text: str) -> str:
     text = " ".join(text.split())
-    return text if text.isprintable() else " ".join(INVISIBLE.sub("", text).split())
+    if text.replace("\0", "").isprintable():
+        return text
+    return " ".join(INVISIBLE.sub("", text).split())
 
 
 def short_date(text: str) -> str:
@@ -723,14 +728,19 @@ CODE = 1 << 26
 KEEPS_LINES = 1 << 27
 ADDED = 1 << 28
 REMOVED = 1 << 29
+BYLINE = 1 << 30
+SIZELESS = 1 << 31
+DOUBTFUL = 1 << 32
+OWN_CONTENT = ARTICLE | STORY
+SITE_WIDE = CHROME | CONSENT
 
 # A sign is a <tag>, an [attribute], an [attribute=value], a whole .class, or one or two words of a class or an id.
 SIGNS = {
     BLOCK: """
-        <address> <article> <aside> <blockquote> <body> <caption> <center> <dd> <details> <dialog> <dir> <div> <dl> <dt>
-        <fieldset> <figcaption> <figure> <footer> <form> <frame> <h1> <h2> <h3> <h4> <h5> <h6> <head> <header> <hgroup>
-        <hr> <html> <legend> <li> <main> <menu> <nav> <noscript> <ol> <p> <pre> <section> <summary> <table> <tbody> <td>
-        <textarea> <tfoot> <th> <thead> <tr> <ul> <xmp>""",
+        <address> <article> <aside> <blockquote> <body> <caption> <center> <dd> <details> <dialog> <dir> <div> <dl>
+        <dt> <fieldset> <figcaption> <figure> <footer> <form> <h1> <h2> <h3> <h4> <h5> <h6> <head> <header> <hgroup>
+        <hr> <html> <legend> <li> <main> <menu> <nav> <noscript> <ol> <p> <pre> <section> <summary> <table> <tbody>
+        <td> <textarea> <tfoot> <th> <thead> <tr> <ul> <xmp>""",
     HEADING: "<h1> <h2> <h3> <h4> <h5> <h6>",
     TITLE: "<h1>",
     PRE: "<pre> <textarea> <xmp>",
@@ -742,59 +752,61 @@ SIGNS = {
         [itemprop=articlebody] article-body article-content article-text articlebody blog-content entry-body
         entry-content entry-text post-body post-content post-text story-body story-content story-text""",
     CHROME: """
-        <dialog> <footer> <nav> [role=alertdialog] [role=banner] [role=complementary] [role=contentinfo] [role=dialog]
-        [role=listbox] [role=menu] [role=menubar] [role=navigation] [role=radiogroup] [role=search] [role=toolbar]
-        [role=tooltip] footer modal""",
+        <dialog> <footer> <nav> [role=alertdialog] [role=banner] [role=complementary] [role=contentinfo]
+        [role=dialog] [role=listbox] [role=menu] [role=menubar] [role=navigation] [role=radiogroup] [role=search]
+        [role=toolbar] [role=tooltip] footer modal""",
     CONSENT: "consent cookie cookies gdpr onetrust",
     CLUTTER: """
-        advert advertisement bio breadcrumb breadcrumbs colophon copyright dialog facets flyout legal lightbox login
-        masthead megamenu minicart newsletter offcanvas optin popover popup reactions respond sharing sidebar signup
-        skip sponsored subscribe topbar""",
+        advert advertisement bio breadcrumb breadcrumbs colophon copyright crumbs dialog facets flyout legal lightbox
+        login masthead megamenu minicart newsletter offcanvas optin popover popup reactions respond sharing sidebar
+        signup skip sponsored subscribe topbar""",
     LINKED_CLUTTER: """
-        nav pager pagination popular recommendations recommended related sidenav similar submenu subnav trending""",
+        nav no-print noprint pager pagination popular recirculation recommendations recommended related sidenav
+        similar submenu subnav trending""",
     SMALL_CLUTTER: """
-        actions ad ads avatar btn button chat controls cta drawer dropdown feedback filter filters likes menu navbar
-        navigation print promo share social tags toc tools tooltip""",
+        actions ad ads avatar btn button buttons chat controls credit credits cta drawer dropdown feedback filter
+        filters likes menu navbar navigation print promo reading-time share social tags toc tools tooltip""",
     COMMENTS: "comment commentlist comments disqus reviews",
     PROFILE: "author poster postprofile profile user userinfo",
     HIDDEN: "[hidden] .d-none .hidden",
     REVEALED: """
-        <body> <html> [hidden=until-found] [role=tabpanel] accordion answer collapse collapsible expandable faq mathml
-        spoiler tab tabpanel tabs toggle""",
+        <body> <html> [hidden=until-found] [role=tabpanel] accordion answer collapse collapsible expandable faq
+        mathml spoiler tab tabpanel tabs toggle""",
     WIDGET: """
-        .headerlink .mw-editsection .screen-reader-text .sr-only .visually-hidden .visuallyhidden copy-btn copy-button
-        copy-code copybtn copybutton""",
+        .headerlink .mw-editsection .screen-reader-text .sr-only .visually-hidden .visuallyhidden copy-btn
+        copy-button copy-code copybtn copybutton""",
     GUTTER: ".ln .lnt gutter line-no line-num line-number line-numbers lineno linenodiv linenos linenum linenumber",
     FOOTNOTE: """
         [role=doc-endnote] [role=doc-endnotes] [role=doc-footnote] endnote endnotes footnote footnotes margin-note
         marginnote side-note sidenote sidenotes""",
     CALLOUT: """
-        [role=doc-notice] [role=doc-tip] [role=note] admonition callout caution danger infobox ingredients note recipe
-        summary tip warning""",
-    CONTENTS: "[role=doc-toc] toc toctree",
+        [role=doc-notice] [role=doc-tip] [role=note] admonition callout caution danger disclaimer infobox ingredients
+        note recipe summary tip warning""",
+    CONTENTS: "[role=doc-toc] of-contents toc toctree",
     TABS: "[role=tablist] tab-buttons tab-labels tab-list tabbed-labels tablist tabs",
     FORMULA: """
-        <math> <mjx-container> [data-latex] [data-math] [data-tex] [type=math/tex] arithmatex katex latex math mathjax
-        tex""",
+        <math> <mjx-container> [data-latex] [data-math] [data-tex] [type=math/tex] arithmatex katex latex math
+        mathjax tex""",
     CODE: "<code> .code .programlisting .whitespace-pre code-block codeblock source-code",
     KEEPS_LINES: ".whitespace-pre-line .whitespace-pre-wrap",
-    CONTROL: "<button> <noscript>",
+    CONTROL: "<button> <noscript> [role=button]",
+    BYLINE: "<time> byline date dateline meta",
+    DOUBTFUL: "<aside> <form> <header> <noscript> [aria-hidden=true] author signature",
     ADDED: "<ins> add added addition ins inserted",
     REMOVED: "<del> del deleted deletion remove removed",
 }
 STYLE_SIGNS = {
     HIDDEN: re.compile(r"(?:^|;)(?:display:none|visibility:hidden|left:-\d{4})"),
-    WIDGET: re.compile(r"font-size:0(?![.\d])"),
-    GUTTER: re.compile(r"user-select:none"),
+    SIZELESS: re.compile(r"font-size:0(?![.\d])"),
     CODE: re.compile(r"white-space:pre(?!-)|monospace"),
     KEEPS_LINES: re.compile(r"white-space:(?:pre-|break-spaces)"),
 }
-SIGN_ATTRIBUTES = word_set("class data-latex data-math data-tex hidden itemprop role style type")
+SIGN_ATTRIBUTES = word_set("aria-hidden class data-latex data-math data-tex hidden itemprop role style type")
 SIGN_CHARS = 300  # the rest of a longer attribute is not read
 CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 ONLY_LETTERS = re.sub(rb"[^a-z]", b" ", bytes(range(256)))
 # Classes that tell a state, a style or a topic, not what the element is: has-sidebar, md:top-nav, tag-cookies.
-DESCRIBING_CLASS = re.compile(r"[\[:]|^(?:has|with|no|is|not|tag|category)[-_]|-(?:with|has|no)-")
+DESCRIBING_CLASS = re.compile(r"[\[:]|^(?:has|with|no|is|not|tag|category|format|tone|type)[-_]|-(?:with|has|no)-")
 SHOWN_ON_SOME_SCREEN = re.compile(r":(?:block|flex|grid|inline|table)|d-\w\w-")
 
 
@@ -848,15 +860,14 @@ def attribute_marks(attribute: str, value: str) -> int:
 # --- Parsing ---
 
 # Their text is never shown. libxml2 nests what follows <embed>, <source> and <wbr> in them, so those are absent.
-UNSEEN = word_set("""
-    audio canvas datalist desc iframe metadata noembed noframes rp script style template title video""")
-CONTROLS = word_set("foreignobject select text textarea")  # the text of form fields and drawings is no main content
+UNSEEN = word_set("audio canvas datalist desc iframe metadata noembed noframes rp script style template title video")
+FIELDS_AND_DRAWINGS = word_set("foreignobject select text textarea")  # their text is shown, but is no main content
 MAX_DEPTH = 120  # deeper elements become siblings, so that a walk of the tree may recurse
 UNWOUND_DEPTH = 90  # of those siblings
 MAX_PARSER_STEPS = 300_000_000  # libxml2 searches all open elements at each tag that it cannot match
-GLANCE = 40  # elements: a rule that nested elements could each set off looks no further
+GLANCE = 40  # elements: a rule looks no further, since each of many nested elements could set it off
 NO_ATTRS: Mapping[str, str] = {}  # faster than the mapping that lxml gives for none
-NO_NODE = cast("Node", None)  # the parent of the root, which no rule looks at
+UNLINKED = cast("Node", None)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -864,9 +875,9 @@ class Node:
     """An element, with totals of what lies within it."""
 
     tag: str
-    attrs: Mapping[str, str]
     children: list[Node | str]
-    parent: Node = NO_NODE
+    attrs: Mapping[str, str] = field(default_factory=dict)
+    parent: Node = UNLINKED
     index: int = 0  # among its parent's children
     marks: int = 0
     holds: int = 0  # its own marks, and those of all within it
@@ -880,7 +891,10 @@ class Node:
     def linked(self) -> int:
         return self.size - self.prose
 
-    def get(self, *names: str) -> str:
+    def get(self, name: str) -> str:
+        return self.attrs.get(name, "")
+
+    def first(self, *names: str) -> str:
         """The first of these attributes that has a value."""
         return next(filter(None, map(self.attrs.get, names)), "")
 
@@ -896,6 +910,9 @@ class Node:
         """The children that are elements with text."""
         return [child for child in self.children if isinstance(child, Node) and child.size]
 
+    def blocks(self) -> list[Node]:
+        return [part for part in self.parts() if part.holds & BLOCK]
+
     def walk(self) -> Iterator[Node]:
         """This element and all within it, in the page's order."""
         stack: list[Node | str] = [self]
@@ -908,36 +925,38 @@ class Node:
     def glance(self) -> list[Node]:
         return list(islice(self.walk(), GLANCE))
 
+    def anchors_within(self) -> list[str]:
+        return [name for each in self.walk() for name in each.anchors]
+
     def lineage(self) -> Iterator[Node]:
         """This element and those around it, outwards."""
         node = self
-        while node:
+        while node.parent:
             yield node
             node = node.parent
 
     def previous(self) -> Node:
         """The nearest earlier sibling with text, or an empty node."""
-        earlier = self.parent.children[max(0, self.index - GLANCE) : self.index]
-        return next((each for each in reversed(earlier) if isinstance(each, Node) and each.size), Node("", {}, []))
+        earlier = Node("", self.parent.children[max(0, self.index - GLANCE) : self.index]).parts()
+        return earlier[-1] if earlier else Node("", [])
 
     def following(self) -> list[Node]:
-        return [each for each in self.parent.children[self.index + 1 : self.index + GLANCE] if isinstance(each, Node)]
-
-    def anchors_within(self) -> list[str]:
-        return [name for each in self.walk() for name in each.anchors]
+        later = self.parent.children[self.index + 1 : self.index + GLANCE]
+        return [each for each in later if isinstance(each, Node)]
 
     def mark(self, marks: int) -> None:
         self.marks |= marks
         for each in self.lineage():
             each.holds |= marks
 
-    def refill(self, children: Sequence[Node | str], size: int = 0, prose: int = 0) -> None:
+    def refill(self, children: Sequence[Node | str], size: int, prose: int) -> None:
         """Replace what it holds, and keep the totals right."""
         self.children = list(children)
         lost_size = self.size - size
         lost_prose = self.prose - prose
-        for each in self.lineage():
-            lost_prose = min(lost_prose, each.prose)  # a link around it did not count its text as prose
+        for each in self.lineage() if lost_size or lost_prose else ():
+            if lost_prose > each.prose:  # this link did not count its text as prose
+                lost_prose = each.prose
             each.size -= lost_size
             each.prose -= lost_prose
             each.known_text = None
@@ -946,30 +965,32 @@ class Node:
 def link_prose(link: Node) -> int:
     """A card or a whole sentence that is a link is partly content. A URL spelt out, or a name in code, is wholly so."""
     first = link.children[0]
-    if link.parent.tag == "code" or (isinstance(first, str) and first.startswith("http")):
+    is_content = first.startswith("http") if isinstance(first, str) else first.tag == "code"
+    if is_content or link.parent.tag == "code":
         return link.size
-    return link.size // 2 if link.holds & BLOCK else max(0, link.size - LABEL_CHARS)
+    if link.holds & BLOCK:
+        return link.size // 2
+    return max(0, link.size - LABEL_CHARS)
 
 
 class Builder:
-    """A parser target. lxml's own tree is no faster, loses deep pages, and takes quadratic time over attributes."""
+    """A parser target. lxml's own tree is slower to read, loses deep pages, and takes quadratic time on attributes."""
 
     def __init__(self, nodes: list[Node], unseen: frozenset[str], source: bytes) -> None:
         self.nodes = nodes
         self.unseen = unseen
-        self.max_ended_early = MAX_PARSER_STEPS * 3 // len(source)  # a tag takes three bytes
         self.node = nodes[0]
         self.depth = 0
         self.ended_early = 0  # elements whose end tags are still to come
+        self.max_ended_early = MAX_PARSER_STEPS * 3 // len(source)  # a tag takes at least three bytes
 
     def start(self, tag: str, attrs: Mapping[str, str]) -> None:
         if self.depth > MAX_DEPTH:
             self.unwind()
         self.depth += 1
-        parent = self.node
-        marks = TAG_MARKS.get(tag, 0)
-        self.node = node = Node(tag, attrs or NO_ATTRS, [], parent, len(parent.children), marks, marks)
-        parent.children.append(node)
+        siblings = self.node.children
+        self.node = node = Node(tag, [], attrs or NO_ATTRS, self.node, len(siblings), TAG_MARKS.get(tag, 0))
+        siblings.append(node)
         self.nodes.append(node)
 
     def unwind(self) -> None:
@@ -984,7 +1005,7 @@ class Builder:
         if size := len(text.strip()):
             node.size += size
             node.prose += size
-        elif node.children and isinstance(last := node.children[-1], Node) and last.holds & BLOCK:
+        elif node.holds & BLOCK and isinstance(last := node.children[-1], Node) and last.holds & BLOCK:
             return  # the indentation between blocks, which every later walk would step over
         node.children.append(text)
 
@@ -995,18 +1016,23 @@ class Builder:
             node.children.append(" ")
             return
         self.depth -= 1
-        parent = self.node = node.parent
-        if node.tag in self.unseen and "shadowrootmode" not in node.attrs:
-            node.label = node.text()
+        self.node = parent = node.parent
+        tag = node.tag
+        if tag in self.unseen and "shadowrootmode" not in node.attrs:
+            label = node.text()
             node.children = []
-            node.known_text = None
-            node.size = node.prose = 0
-            node.holds = node.marks = node.marks & GRAPHIC
+            node.label = label
+            node.known_text = ""
+            node.size = node.prose = node.holds = 0
+            node.marks &= GRAPHIC
         elif node.size:
-            if node.tag == "a" and "href" in node.attrs:
+            if tag == "a" and "href" in node.attrs:
                 node.prose = link_prose(node)
+            elif tag == "p" and node.holds & BLOCK:  # libxml2 leaves it open at <section>, <nav> and their like
+                node.tag = "div"
             parent.size += node.size
             parent.prose += node.prose
+        node.holds |= node.marks
         parent.holds |= node.holds
 
     def close(self) -> None:
@@ -1016,28 +1042,44 @@ class Builder:
         del self.nodes, self.node  # the parser keeps us in a cycle, which would hold the page too
 
 
+# A closed element with no sign of content in it. The search from one start ends at the next of its kind.
+MENU = re.compile(r"<(footer|header|nav)[ >](?:[^<]++|<(?!/?\1|/?script|article|h1|main|pre))*+</\1>")
+MENU_LINKS = 6
+
+
+def is_menu(source: str) -> bool:
+    """Many links and few paragraphs, with no footnote, no link to the next page, and no half of a comment."""
+    if source.count("<a ") < MENU_LINKS + 4 * source.count("</p>") or "note" in source:
+        return False
+    return not re.search(r"rel=\W?[\w ]{0,30}next", source) and source.count("<!--") == source.count("-->")
+
+
+def cut_menus(html: str) -> tuple[str, list[str]]:
+    """The page without its plainest menus, and the ids in those. Parsing them would take a fifth of all the time."""
+    ids: list[str] = []
+
+    def cut(match: re.Match[str]) -> str:
+        if not is_menu(match[0]):
+            return match[0]
+        ids.extend(re.findall(r' id="([^"]+)', match[0]))
+        return "<hr>"
+
+    return MENU.sub(cut, html), ids
+
+
 @contextmanager
 def parsed(html: str, unseen: frozenset[str] = UNSEEN) -> Iterator[list[Node]]:
     """A page's elements in order, the root first. They are unlinked afterwards, so that they are freed at once."""
     # libxml2 closes every open element at </body>, which browsers ignore.
     source = re.sub(rb"</(?:body|html)>", b"", html.encode("utf-8", "replace")) or b" "
-    nodes = [Node("", NO_ATTRS, [])]
+    nodes = [Node("", [], parent=Node("", []))]
     builder: Any = Builder(nodes, unseen, source)
     try:
         etree.fromstring(source, etree.HTMLParser(encoding="utf-8", huge_tree=True, target=builder))
         yield nodes
     finally:
         for node in nodes:
-            node.parent = NO_NODE
-
-
-def find_anchors(nodes: list[Node]) -> dict[str, Node]:
-    """The element that each fragment names. As in a browser, an id comes before a name, and the first one counts."""
-    named = [(node.attrs["id"], node) for node in nodes if "id" in node.attrs]
-    named += [(node.attrs["name"], node) for node in nodes if node.tag == "a" and "name" in node.attrs]
-    for name, node in named:
-        node.anchors = (*node.anchors, name)
-    return dict(reversed(named))
+            node.parent = UNLINKED
 
 
 def id_marks(node: Node) -> int:
@@ -1046,39 +1088,39 @@ def id_marks(node: Node) -> int:
     marks = name_marks(name) & ~(HIDDEN | FORMULA | CODE)
     if not marks or node.marks & HEADING or node.tag == "dt":
         return 0
-    title = next((each.text()[:SIGN_CHARS] for each in node.parts()[:4] if each.marks & HEADING), "")
-    words = set(name_words(name))
-    is_section = len(words) > 2 or not node.linked or "section" in node.tag + node.get("class")
-    return 0 if title and is_section and len(words.difference(name_words(title))) < 2 else marks
-
-
-def read_attributes(node: Node) -> None:
-    attrs = node.attrs
-    for name in attrs:
-        if name in SIGN_ATTRIBUTES:
-            node.marks |= attribute_marks(name, attrs[name][:SIGN_CHARS])
-    if "id" in attrs:
-        node.marks |= id_marks(node)
+    for part in node.parts()[:4]:
+        if part.marks & HEADING and len(set(name_words(name)).difference(name_words(part.text()[:SIGN_CHARS]))) < 2:
+            return 0
+    return marks
 
 
 def survey(node: Node, is_chrome: Callable[[Node], bool]) -> None:
-    """Mark the elements within by their attributes. That is slow, so chrome is dropped as it is met, and not read."""
+    """Mark the elements within by their attributes. That is slow, so chrome is dropped as it is met."""
     for child in node.children:
         if isinstance(child, str) or not (child.size or child.holds or child.label):
             continue
-        if child.attrs:
-            read_attributes(child)
-        if child.size < LITTLE_TEXT:
-            child.marks &= ~(ARTICLE | STORY)
-        if child.marks & (CHROME | CONSENT) and is_chrome(child):
+        attrs = child.attrs
+        marks = child.marks
+        for name in attrs:
+            if name in SIGN_ATTRIBUTES:
+                marks |= attribute_marks(name, attrs[name][:SIGN_CHARS])
+        if "id" in attrs:
+            marks |= id_marks(child)
+        if child.size < LITTLE_TEXT and marks & OWN_CONTENT:
+            marks &= ~OWN_CONTENT
+            child.holds &= ~OWN_CONTENT
+        child.marks = marks
+        if marks & SITE_WIDE and is_chrome(child):
+            if child.prose > child.linked and child.tag == "footer":  # it may hold footnotes
+                survey(child, is_chrome)
             drop([child])
-        else:
+        elif len(child.children) > 1 or (child.children and not isinstance(child.children[0], str)):
             survey(child, is_chrome)
         child.holds |= child.marks
         node.holds |= child.holds
 
 
-def pick(node: Node, marks: int, rule: Callable[[Node], object] = bool, *, inline: bool = False) -> list[Node]:
+def pick(node: Node, marks: int, rule: Callable[[Node], object], *, inline: bool = False) -> list[Node]:
     """The outermost elements within that have one of the marks and meet the rule. Only `inline` looks into lines."""
     picked = []
     for child in node.children:
@@ -1091,9 +1133,13 @@ def pick(node: Node, marks: int, rule: Callable[[Node], object] = bool, *, inlin
     return picked
 
 
+def outward_links(node: Node) -> list[Node]:
+    return [each for each in node.glance() if each.tag == "a" and not each.attrs.get("href", "#").startswith("#")]
+
+
 def is_footnote(node: Node) -> bool:
     """The note itself, and not its mark or the link back."""
-    return bool(node.marks & FOOTNOTE) and node.size > 8
+    return bool(node.marks & FOOTNOTE) and node.size > WORD_CHARS
 
 
 def drop(nodes: Iterable[Node]) -> None:
@@ -1101,18 +1147,30 @@ def drop(nodes: Iterable[Node]) -> None:
     for node in nodes:
         if is_footnote(node):
             continue
-        is_block = node.holds & BLOCK
-        node.anchors = () if is_block and node.size else node.anchors_within()
+        block = node.holds & BLOCK
+        node.anchors = () if block and node.size else node.anchors_within()
+        node.label = node.text() if node.marks & WIDGET and not block else ""
         notes = pick(node, FOOTNOTE, is_footnote, inline=True)
-        node.label = node.text() if node.marks & WIDGET and not is_block else ""
         node.refill(notes, sum(note.size for note in notes), sum(note.prose for note in notes))
-        node.tag = "div" if is_block else "span"
+        node.tag = ""
         node.attrs = NO_ATTRS
-        node.marks = is_block
+        node.marks = block
         node.holds &= BLOCK | FOOTNOTE
 
 
 # --- What a page states about itself ---
+
+STATING_TAGS = word_set("base script time title")
+PUBLISHED_NAMES = "article:published_time @datePublished datepublished citation_date dc.date date <time>"
+OFFER_NAMES = {
+    "price": "product:price:amount og:price:amount price",
+    "priceCurrency": "product:price:currency og:price:currency pricecurrency",
+    "availability": "product:availability og:availability availability",
+}
+AMOUNT = re.compile(r"\d{1,12}(?:\.\d+)?")
+THOUSANDS_MARK = re.compile(r"[.,](?=\d{3}[.,])|,(?=\d{3}$)")
+NUMBERED_PAGE = re.compile(r"(?:page|paged|pg|seite|start|offset)[=/_-]?\d|[/,_-]\d\d?(?:\.\w+|/)?$", re.I)
+REFRESH = re.compile(r"""([0-5]?)(?:\.\d*)? ?[;,] ?(?:url ?= ?)?["']?(.+?)["']?""", re.I)
 
 
 @dataclass(frozen=True)
@@ -1126,17 +1184,12 @@ class Facts:
     next_page: str = ""
 
 
-def json_ld_records(scripts: Iterable[str]) -> list[Json]:
-    records = []
-    for script in scripts:
-        with suppress(ValueError, RecursionError):
-            for item in dicts(json.loads(script, strict=False)):
-                records += dicts(item.get("@graph", item))
-    return records
-
-
 def dicts(value: Json) -> list[Json]:
     return [item for item in as_list(value) if isinstance(item, dict)]
+
+
+def held_in(records: list[Json], name: str) -> list[Json]:
+    return [item for record in records for item in dicts(record.get(name))]
 
 
 def of_type(records: list[Json], pattern: str) -> list[Json]:
@@ -1149,10 +1202,37 @@ def stated(value: Json) -> str:
     return ", ".join(one_line(unescape(str(name))) for name in names if isinstance(name, str | int | float))
 
 
+def amount_of(value: Json) -> float:
+    """Schema.org asks for 1299.50, but shops also write $1,299.50 and 1.299,50. Zero if it is no single amount."""
+    digits = re.sub(r"^\D+|[^\d.,-]", "", stated(value))
+    digits = THOUSANDS_MARK.sub("", digits).replace(",", ".")
+    return float(digits) if AMOUNT.fullmatch(digits) else 0
+
+
+def price_of(offers: list[Json]) -> str:
+    """The range of prices for the thing when new, in the first currency named."""
+    offers = [each for each in offers if not re.search("Used|Refurb|Damaged", str(each.get("itemCondition")))] or offers
+    specified = [each for each in held_in(offers, "priceSpecification") if "priceType" not in each]  # no list prices
+    amounts = defaultdict(list)
+    for offer in offers + specified:
+        for amount in filter(None, map(amount_of, map(offer.get, ("price", "lowPrice", "highPrice")))):
+            amounts[stated(offer.get("priceCurrency"))].append(amount)
+    if not amounts:
+        return ""
+    currency = next(iter(amounts))
+    ends = sorted({min(amounts[currency]), max(amounts[currency])})
+    price = " to ".join(f"{amount:.2f}" for amount in ends) + f" {currency}".rstrip()
+    states = [" ".join(name_words(stated(each.get("availability")).rpartition("/")[2])) for each in offers]
+    state = "in stock" if "in stock" in states else states[0]
+    return f"{price}, {state}" if state else price
+
+
 def is_statement(node: Node) -> bool:
     if node.tag == "time":
         return "ublished" in str(node.attrs) or any(each.tag == "article" for each in node.lineage())
-    return "ld+json" in node.get("type") if node.tag == "script" else node.parent.tag != "svg"
+    if node.tag == "script":
+        return "ld+json" in node.get("type")
+    return node.parent.tag != "svg"
 
 
 class Statements:
@@ -1161,17 +1241,24 @@ class Statements:
     def __init__(self, nodes: Sequence[Node], scripts: Iterable[str] = ()) -> None:
         self.values: dict[str, list[str]] = defaultdict(list)
         for node in nodes:
-            attrs = node.attrs
-            if node.tag == "meta" or "itemprop" in attrs:
-                name = node.get("property", "name", "itemprop", "http-equiv").lower()
-                if name != "refresh" or node.parent.tag != "noscript":
-                    self.values[name].append(node.get("content", "href", "datetime") or node.text()[:SIGN_CHARS])
-            if "rel" in attrs:
-                for relation in attrs["rel"].lower().split():
-                    self.values[f"rel={relation}"].append(attrs.get("href", ""))
-            if node.tag in STATING_TAGS and is_statement(node):
-                self.values[f"<{node.tag}>"].append(node.label or node.get("href", "datetime"))
-        self.records = json_ld_records([*scripts, *self.values["<script>"]])
+            self.note(node)
+        self.records: list[Json] = []
+        for script in chain(scripts, self.values["<script>"]):
+            with suppress(ValueError, RecursionError):
+                items = dicts(json.loads(script, strict=False))
+                self.records += items + held_in(items, "@graph")
+        self.is_article = bool(of_type(self.records, "Article|BlogPosting")) or self.first("og:type") == "article"
+        self.is_news = bool(of_type(self.records, "NewsArticle"))
+
+    def note(self, node: Node) -> None:
+        if node.tag == "meta" or "itemprop" in node.attrs:
+            name = node.first("property", "name", "itemprop", "http-equiv").lower()
+            if name != "refresh" or node.parent.tag != "noscript":
+                self.values[name].append(node.first("content", "href", "datetime") or node.text()[:SIGN_CHARS])
+        for relation in node.get("rel").lower().split():
+            self.values[f"rel={relation}"].append(node.get("href"))
+        if node.tag in STATING_TAGS and is_statement(node):
+            self.values[f"<{node.tag}>"].append(node.label or node.first("href", "datetime"))
 
     def all(self, names: str) -> list[str]:
         """The values of these tags or, for a name after @, of that field in the records that describe the page."""
@@ -1186,10 +1273,6 @@ class Statements:
     def first(self, names: str) -> str:
         return next(iter(self.all(names)), "")
 
-    @cached_property
-    def is_article(self) -> bool:
-        return bool(of_type(self.records, "Article|BlogPosting")) or self.first("og:type") == "article"
-
     def facts(self) -> Facts:
         authors = (name for name in self.all("author @author article:author dc.creator") if "://" not in name)
         published = short_date(self.first(PUBLISHED_NAMES))
@@ -1200,55 +1283,32 @@ class Statements:
 
     def price(self) -> str:
         """Only where the page describes one product: the prices in a list belong to none of them."""
-        products = of_type(self.records + held_in(self.records, "mainEntity"), "Product")
-        products = of_type(products, "ProductGroup") or products
+        records = self.records + held_in(self.records, "mainEntity")
+        products = of_type(records, "ProductGroup") or of_type(records, "Product")
         if len({stated(product.get("name")) for product in products} - {""}) > 1:
             return ""
-        offers = held_in(products + held_in(products, "hasVariant"), "offers")
-        tagged = {
-            "price": self.first("product:price:amount og:price:amount"),
-            "priceCurrency": self.first("product:price:currency og:price:currency pricecurrency"),
-            "availability": self.first("product:availability og:availability availability"),
-        }
-        if not tagged["price"] and len(set(self.values["price"])) == 1:
-            tagged["price"] = self.first("price")
-        return price_of(offers) or price_of([tagged])
+        if price := price_of(held_in(products + held_in(products, "hasVariant"), "offers")):
+            return price
+        if len(set(self.values["price"])) > 1:
+            return ""
+        return price_of([{key: self.first(names) for key, names in OFFER_NAMES.items()}])
 
-
-STATING_TAGS = word_set("base script time title")
-PUBLISHED_NAMES = "article:published_time @datePublished datepublished citation_date dc.date date <time>"
-AMOUNT = re.compile(r"\d{1,12}(?:\.\d+)?")
-
-
-def held_in(records: list[Json], name: str) -> list[Json]:
-    return [item for record in records for item in dicts(record.get(name))]
-
-
-def amount_of(value: Json) -> float:
-    """Schema.org asks for 1299.50, but shops also write $1,299.50 and 1.299,50. Zero if it is no single amount."""
-    digits = re.sub(r"^\D+|[^\d.,-]", "", stated(value)[:LABEL_CHARS])
-    digits = re.sub(r"[.,](?=\d{3}[.,])|,(?=\d{3}$)", "", digits).replace(",", ".")
-    return float(digits) if AMOUNT.fullmatch(digits) else 0
-
-
-def price_of(offers: list[Json]) -> str:
-    """The range of prices for the thing when new, in the first currency named."""
-    offers = [each for each in offers if not re.search("Used|Refurb|Damaged", str(each.get("itemCondition")))] or offers
-    priced = [each for each in offers if each.keys() & {"price", "lowPrice"}]
-    priced = priced or [each for each in held_in(offers, "priceSpecification") if "priceType" not in each]
-    currencies = [stated(each.get("priceCurrency")) for each in priced]
-    amounts = {
-        amount_of(offer.get(name))
-        for offer, currency in zip(priced, currencies, strict=True)
-        for name in ("price", "lowPrice", "highPrice")
-        if currency == currencies[0]
-    } - {0}
-    if not amounts:
+    def next_page(self, base: str, root: Node) -> str:
+        """On a post, rel=next leads to the next post unless it names a page by its number."""
+        is_post = self.is_article or root.holds & STORY
+        for reference in self.all("rel=next")[:GLANCE]:
+            url = absolute(base, reference)
+            if url.startswith("http") and reference[0] != "#" and (NUMBERED_PAGE.search(url) or not is_post):
+                return link_target(url)
         return ""
-    span = " to ".join(f"{amount:.2f}" for amount in sorted({min(amounts), max(amounts)}))
-    states = [" ".join(name_words(stated(each.get("availability")).rpartition("/")[2])) for each in offers]
-    state = "in stock" if {"in stock", "instock"}.intersection(states) else states[0]
-    return f"{span} {currencies[0]}".strip() + (f", {state}" if state else "")
+
+    def refresh(self, base: str, root: Node) -> str:
+        """Where a <meta refresh> sends the reader at once. A later one is a reload or a time-out."""
+        match = REFRESH.fullmatch(self.first("refresh")[:MAX_URL_CHARS])
+        if not match or (number(match[1], 0) > 1 and root.prose > LITTLE_TEXT * 3):
+            return ""
+        target = absolute(base, match[2]).partition("#")[0]
+        return target if target.startswith("http") else ""
 
 
 def json_ld_facts(scripts: Iterable[str]) -> Facts:
@@ -1256,34 +1316,11 @@ def json_ld_facts(scripts: Iterable[str]) -> Facts:
     return Statements([], scripts).facts()
 
 
-NUMBERED_PAGE = re.compile(r"(?:page|paged|pg|seite|start|offset)[=/_-]?\d|[/,_-]\d\d?(?:\.\w+|/)?$", re.I)
-REFRESH = re.compile(r"""([0-5]?)(?:\.\d*)? ?[;,] ?(?:url ?= ?)?["']?(.+?)["']?""", re.I)
-
-
-def next_page(statements: Statements, root: Node, base: str) -> str:
-    """On a post, rel=next leads to the next post unless it names a page by its number."""
-    is_post = statements.is_article or root.holds & STORY
-    for reference in statements.all("rel=next")[:GLANCE]:
-        url = absolute(base, reference)
-        if url.startswith("http") and not reference.startswith("#") and (NUMBERED_PAGE.search(url) or not is_post):
-            return link_target(url)
-    return ""
-
-
-def refresh_target(statements: Statements, root: Node, base: str) -> str:
-    """Where a <meta refresh> sends the reader at once. A later one is a reload or a time-out."""
-    match = REFRESH.fullmatch(statements.first("refresh")[:MAX_URL_CHARS])
-    if not match or (number(match[1], 0) > 1 and root.prose > LITTLE_TEXT * 3):
-        return ""
-    target = absolute(base, match[2]).partition("#")[0]
-    return target if target.startswith("http") else ""
-
-
 # --- Mending: what a style sheet or a script would have made of the markup ---
 
 TEX_ATTRIBUTES = ("alttext", "data-latex", "data-math", "data-tex")
-DELIMITED_TEX = re.compile(r"\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\$\$?([^$]+)\$\$?")
-TYPESET_CLASS = re.compile(r"\bkatex(?!-(?:error|eq))|\bMathJax")
+TEX_WRAPPER = re.compile(r"\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\$\$?([^$]+)\$\$?|\{\\(?:display|text)style (.*)\}")
+TYPESET_CLASS = re.compile(r"\bkatex(?!-(?:error|eq))|\bMathJax")  # their text is glyphs, in the order of drawing
 MAX_FORMULA_CHARS = 5000
 MATHML_FORMS = {
     "mfrac": r"\frac{0}{1}",
@@ -1297,184 +1334,183 @@ MATHML_FORMS = {
 }
 MATHML_SEPARATORS = {"mfenced": ",", "mtable": r" \\ ", "mtr": " & "}
 MATHML_UNSHOWN = word_set("annotation annotation-xml mphantom")
-MATHML_UNSPELT = word_set(
-    "apply menclose mlongdiv mmultiscripts mstack"
-)  # their parts in a row would be another formula
+MATHML_UNSPELT = word_set("apply menclose mlongdiv mmultiscripts mstack")  # in a row, their parts say something else
 
 
 def spelt_as_tex(node: Node) -> str:
     parts = [spelt_as_tex(each) for each in node.children if isinstance(each, Node) and each.tag not in MATHML_UNSHOWN]
-    form = MATHML_FORMS.get(node.tag)
+    if not parts:
+        return re.sub(r"(?=[{}])", r"\\", node.text().strip())
+    form = MATHML_FORMS.get(node.tag, "")
     if re.fullmatch(r"0[.0]*[a-z]*", node.get("linethickness")):  # as in a binomial
         form = r"{{{0} \atop {1}}}"
-    if form and len(re.findall(r"\{\d", form)) == len(parts):
+    if len(re.findall(r"\{\d", form)) == len(parts):
         return form.format(*(f"{{{part}}}" for part in parts))
-    text = MATHML_SEPARATORS.get(node.tag, "").join(parts) if parts else re.sub(r"(?=[{}])", r"\\", node.text().strip())
+    text = MATHML_SEPARATORS.get(node.tag, "").join(parts)
     if node.tag == "mfenced":
         return node.attrs.get("open", "(") + text + node.attrs.get("close", ")")
     return rf"\sqrt{{{text}}}" if node.tag == "msqrt" else text
 
 
-def is_typeset(node: Node) -> bool:
-    """Its text is glyphs in the order of their drawing, if it has any."""
-    return node.tag in ("math", "mjx-container") or bool(TYPESET_CLASS.search(node.get("class")))
+def typed_tex(node: Node) -> str:
+    """The TeX in an element that waits for a script to typeset it."""
+    if node.tag == "script":
+        return node.label
+    if node.tag == "img" and node.get("aria-hidden") != "true":
+        return node.get("alt")
+    if node.size < MAX_FORMULA_CHARS and TEX_WRAPPER.fullmatch(one_line(node.text()[: MAX_FORMULA_CHARS * 2])):
+        return node.text()
+    return node.first(*TEX_ATTRIBUTES)
 
 
 def is_formula(node: Node) -> bool:
-    if node.tag == "img":
-        return bool(node.get("alt")) and node.get("aria-hidden") != "true"
-    if node.tag == "script" or node.get(*TEX_ATTRIBUTES):
-        return True
-    if node.size > MAX_FORMULA_CHARS or node.holds & (HEADING | PRE):
-        return node.tag == "math"
-    return is_typeset(node) or bool(DELIMITED_TEX.fullmatch(one_line(node.text())))
+    is_typeset = node.tag in ("math", "mjx-container") or TYPESET_CLASS.search(node.get("class"))
+    return bool(is_typeset or typed_tex(node)) and not node.holds & (HEADING | PRE)
 
 
-def formula_tex(node: Node) -> str:
-    """A formula's own TeX, wherever the page keeps it, or else its MathML spelt as TeX."""
+def formula_text(node: Node) -> str:
+    """A formula's own TeX, wherever the page keeps it, or else its MathML spelt as TeX, or else a mark."""
     inner = list(node.walk())
     math = next((each for each in inner if each.tag == "math"), node)
-    sources = [node.get(*TEX_ATTRIBUTES, "alt"), node.label, math.get(*TEX_ATTRIBUTES)]
-    sources += [each.text() for each in inner if "tex" in each.get("encoding").lower()]
-    if source := one_line(next(filter(None, sources), "")):
-        return re.sub(r"^\{\\(?:display|text)style (.*)\}$", r"\1", source)
-    if math.tag == "math" and MATHML_UNSPELT.isdisjoint(each.tag for each in inner):
-        return spelt_as_tex(math)
-    return node.text() if DELIMITED_TEX.fullmatch(one_line(node.text())) else ""
+    annotations = (each.text() for each in inner if "tex" in each.get("encoding").lower())
+    tex = typed_tex(node) or typed_tex(math) or next(annotations, "")
+    if not tex and math.tag == "math" and MATHML_UNSPELT.isdisjoint(each.tag for each in inner):
+        tex = spelt_as_tex(math)
+    tex = one_line(tex)
+    if match := TEX_WRAPPER.fullmatch(tex):
+        tex = "".join(match.groups("")).strip()
+    return f"${tex}$" if tex else "[formula]"
 
 
 def mend_formula(node: Node) -> None:
     if "MathJax" in node.get("class") and any(each.tag == "script" for each in node.following()[:2]):
         drop([node])  # MathJax 2 keeps the source in that script
         return
-    tex = one_line(formula_tex(node))
-    if match := DELIMITED_TEX.fullmatch(tex):
-        tex = match[1] or match[2]
-    text = f"${tex.strip()}$" if tex else "[formula]"
+    text = formula_text(node)
     node.anchors = node.anchors_within()
-    node.refill([Node("math", NO_ATTRS, [text], size=len(text))], len(text), len(text))
-    node.tag = "div" if node.marks & BLOCK else "span"
-    node.marks &= BLOCK | HIDDEN | REVEALED
-    node.holds = node.marks
-    node.label = ""
+    node.refill([Node("math", [text])], len(text), len(text))
+    node.tag = node.label = ""
+    node.holds = node.marks = node.marks & (BLOCK | HIDDEN | REVEALED)
+
+
+def keeps_lines(node: Node) -> bool:
+    """Whether an element that is styled to keep its white space shows several lines."""
+    if node.holds & (PRE | HEADING | TABLE) or node.tag not in ("code", "div", "p", "span"):
+        return False
+    if node.blocks():
+        return node.tag == "code" or ("white-space" in node.get("style") and bool(node.marks & CODE))
+    is_inline_code = node.tag == "code" and "pre" not in node.first("style", "class")
+    return not is_inline_code and "\n" in node.text().strip()
 
 
 def mend_lines(node: Node) -> None:
-    """Make code of what is styled as code, and keep the line breaks of other text that the page shows them in."""
-    text = node.text().strip()
-    if node.marks & CODE or "\n  " in text:
+    """Make code of what is styled or indented as code. In other text, make breaks of the ends of lines."""
+    is_indented = node.tag == "div" and "\n  " in node.text().strip()
+    if not node.linked and (node.marks & CODE or is_indented):
         node.tag = "pre"
         node.mark(BLOCK | PRE)
-        return
-    for each in list(node.walk()):
-        each.children = list(chain.from_iterable(map(broken_lines, each.children)))
-
-
-def broken_lines(child: Node | str) -> list[Node | str]:
-    if isinstance(child, Node):
-        return [child]
-    return [Node("br", NO_ATTRS, []) if piece == "\n" else piece for piece in re.split("(\n)", child)]
-
-
-def has_lines(node: Node) -> bool:
-    """Whether an element that keeps its white space has several lines, and is no <pre> nor a wrapper of one."""
-    if node.holds & (PRE | HEADING | TABLE) or node.tag not in ("code", "div", "p", "span"):
-        return False
-    if node.holds & BLOCK and any(part.holds & BLOCK for part in node.parts()):
-        return node.tag == "code"
-    is_inline_code = node.tag == "code" and "pre" not in node.get("style", "class")
-    return not is_inline_code and "\n" in node.text().strip()
+    elif node.marks & KEEPS_LINES:
+        pieces = (re.split("(\n)", child) if isinstance(child, str) else [child] for child in node.children)
+        node.children = [Node("br", [" "]) if piece == "\n" else piece for piece in chain.from_iterable(pieces)]
 
 
 CODE_LANGUAGE = re.compile(r"\b(?:(?:language|lang|highlight(?:-source)?)-|brush: ?|sourceCode )([\w+#]+)")
 NO_LANGUAGES = word_set("default en none plaintext sourceCode")
 LANGUAGE_CHARS = 16
+CODE_WRAPPERS = 6  # Sphinx has five around numbered lines
 
 
 def mend_language(code: Node) -> None:
     """Find the language on the code or a wrapper of it, or in a label above it, which is then no text of its own."""
-    wrappers = list(takewhile(lambda each: each.size < code.size * 2 + LABEL_CHARS, islice(code.lineage(), 6)))
-    wrappers = [each for each in wrappers if each.parent]
-    names = " ".join(
-        f"lang-{each.get('data-language', 'data-lang')}. {each.get('class')}" for each in code.parts()[:2] + wrappers
-    )
-    match = CODE_LANGUAGE.search(f"{names} lang-{code.get('lang')}")
-    language = match[1] if match else ""
+    wrappers = [each for each in islice(code.lineage(), CODE_WRAPPERS) if each.size < code.size * 2 + LABEL_CHARS]
+    names = [
+        f"lang-{n.first('data-language', 'data-lang', 'lang')}. {n.get('class')}" for n in code.parts()[:2] + wrappers
+    ]
+    named = CODE_LANGUAGE.findall(" ".join(name[:SIGN_CHARS] for name in names))
+    code.label = next((name for name in named if name not in NO_LANGUAGES), "")
     for label in map(Node.previous, wrappers[:3]):
-        if 0 < label.size < LANGUAGE_CHARS and label.tag in ("div", "span"):
+        if label.size < LANGUAGE_CHARS and label.tag in ("div", "span") and not label.holds & PRE:
             word = label.text().strip().lower()
-            if word == language.lower() or (word.isalnum() and any("lang" in n.get("class") for n in label.glance())):
-                language = language or word
+            is_named = word.isalnum() and any("lang" in each.get("class") for each in label.glance())
+            if is_named or word == code.label.lower():
+                code.label = code.label or word
                 drop([label])
-    code.label = "" if language in NO_LANGUAGES else language
 
 
 TAB_TAGS = word_set("a button label li")
 
 
-def tab_panels(strip: Node, tabs: list[Node], ids: Mapping[str, Node]) -> list[Node]:
-    """The panels that the tabs name, or else as many blocks as there are tabs, right after them."""
-    targets = [next(filter(None, (each.get("aria-controls", "href") for each in tab.glance())), "") for tab in tabs]
-    panels = [ids[name] for target in targets if (name := target.removeprefix("#")) in ids]
-    if len(set(panels)) == len(tabs):
-        return panels
-    if strip.linked and not targets[-1].startswith("#"):
-        return []  # a menu that is styled as tabs
-    for holder in islice(strip.lineage(), 3):
-        after = [each for each in holder.following() if each.holds & BLOCK] if holder.parent else []
-        within = [
-            each for first in after[:1] for each in first.children if isinstance(each, Node) and each.holds & BLOCK
-        ]
-        for panels in (after, within):
-            panels = [each for each in panels if each.get("role") == "tabpanel"] or panels
-            if len(panels) == len(tabs):
-                return panels
-    return []
-
-
 def is_tab_strip(node: Node) -> bool:
-    return 0 < node.size < LITTLE_TEXT and all(tab.tag in TAB_TAGS or tab.get("role") == "tab" for tab in node.parts())
+    tabs = node.parts()
+    return node.size < LITTLE_TEXT and len(tabs) > 1 and all(n.tag in TAB_TAGS or n.get("role") == "tab" for n in tabs)
+
+
+def tab_target(tab: Node) -> str:
+    return next(filter(None, (each.first("aria-controls", "href") for each in tab.glance())), "")
+
+
+def tab_panels(strip: Node, ids: Mapping[str, Node]) -> list[Node]:
+    """The panels that the tabs name, or else as many blocks as there are tabs, right after them."""
+    targets = list(map(tab_target, strip.parts()))
+    if any("/" in target for target in targets):
+        return []  # a menu that is styled as tabs
+    choices = [list(filter(None, (ids.get(target.removeprefix("#")) for target in targets)))]
+    for holder in islice(strip.lineage(), 3):
+        after = [each for each in holder.following() if each.holds & BLOCK]
+        choices.append([each for each in after if each.get("role") == "tabpanel"] or after)
+        choices += [first.blocks() for first in after[:1]]
+    return next((panels for panels in choices if len(set(panels)) == len(targets)), [])
 
 
 def mend_tabs(strip: Node, ids: Mapping[str, Node]) -> None:
     """Move each label to its panel."""
-    tabs = strip.parts()
-    for tab, panel in zip(tabs, tab_panels(strip, tabs, ids), strict=False):
-        label = one_line(tab.text())
-        if panel.size and not panel.text().lstrip().startswith(label + "\n"):
-            panel.label = label
+    for tab, panel in zip_longest(strip.parts(), tab_panels(strip, ids)):
+        if not panel:
+            tab.children.append(" ")
+            continue
+        if panel.size:
+            panel.label = tab.text()
             panel.mark(REVEALED | BLOCK)
         drop([tab])
 
 
+def find_anchors(nodes: list[Node]) -> dict[str, Node]:
+    """The element that each fragment names. As in a browser, an id comes before a name, and the first one counts."""
+    named = [(node.attrs["id"], node) for node in nodes if "id" in node.attrs]
+    named += [(node.attrs["name"], node) for node in nodes if node.tag == "a" and "name" in node.attrs]
+    for name, node in named:
+        node.anchors = (*node.anchors, name)
+    return dict(reversed(named))
+
+
 def mark_footnote(raised: Node, ids: Mapping[str, Node]) -> None:
-    """What a raised mark links to is a footnote."""
+    """What a raised mark links to is a footnote, or an anchor at the start of one."""
     for link in (raised.parent, *raised.parts()):
-        note = ids.get(link.get("href").removeprefix("#"))
-        if note and not note.holds & (HEADING | FOOTNOTE):
-            note.mark(FOOTNOTE)
+        if target := ids.get(link.get("href").removeprefix("#")):
+            note = target if target.size > WORD_CHARS else target.parent
+            if note.size < BOX_CHARS and not note.holds & (HEADING | FOOTNOTE):
+                note.mark(FOOTNOTE)
 
 
-def relate(nodes: list[Node], ids: Mapping[str, Node]) -> None:
-    """Note what elements say about each other."""
-    for node in nodes:
-        if "aria-controls" in node.attrs:
-            for name in ids.keys() & node.attrs["aria-controls"].split():
-                ids[name].marks |= REVEALED
-        elif node.tag == "sup":
-            mark_footnote(node, ids)
-        elif node.tag == "source":  # of a video, which is written without its children
-            node.parent.attrs = {**node.attrs, **node.parent.attrs}
-        elif node.tag == "p" and any(part.holds & BLOCK for part in node.parts()):
-            node.tag = "div"  # libxml2 leaves a <p> open at <section>, <nav> and their like
-        if node.attrs.get("role") == "main" and node.size > LITTLE_TEXT:
-            node.mark(MAIN)
+def relate(node: Node, ids: Mapping[str, Node]) -> None:
+    """Note what an element says about others."""
+    for name in node.get("aria-controls").split():
+        if name in ids:
+            ids[name].marks |= REVEALED
+    if node.tag == "sup":
+        mark_footnote(node, ids)
+    elif node.tag == "source" and "src" in node.attrs and "src" not in node.parent.attrs:  # of a video
+        node.parent.attrs = {**node.parent.attrs, "src": node.attrs["src"]}
+    elif node.attrs.get("role") == "main" and node.size > LITTLE_TEXT:
+        node.mark(MAIN)
+    elif node.get("role") == "tablist" and not outward_links(node):
+        node.mark(TABS)
 
 
 def mend(root: Node, ids: Mapping[str, Node]) -> None:
     for formula in pick(root, FORMULA, is_formula, inline=True):
         mend_formula(formula)
-    for node in pick(root, PRE | CODE | KEEPS_LINES, lambda each: each.marks & PRE or has_lines(each), inline=True):
+    for node in pick(root, PRE | CODE | KEEPS_LINES, lambda each: each.marks & PRE or keeps_lines(each), inline=True):
         if not node.marks & PRE:
             mend_lines(node)
         if node.marks & PRE:
@@ -1483,28 +1519,29 @@ def mend(root: Node, ids: Mapping[str, Node]) -> None:
         mend_tabs(strip, ids)
 
 
-# --- Selecting the main content ---
+# --- Leaving out what is not seen ---
 
-TEXT_BLOCKS = word_set("blockquote dd dl dt h1 h2 h3 h4 h5 h6 li ol p pre table tbody td th tr ul")
-AUTHOR_MARK = re.compile(r"user|author|member|profil|poster|byline|/u/|/[@~]|/people/", re.I)
-THREAD_URL = re.compile(r"forum|communit|discuss|thread|topic(?!s)|/t/|/questions/|/comments/|/item\?")
-PRICE = re.compile(r"[$€£¥]\s?\d|\d\s?[€円]")
 LINE_NUMBERS = re.compile(r"[\d\s]+")
-LINE_CHARS = 200  # a title, a question, or the line that signs a post
-BOX_CHARS = 1500  # a card or a box beside the text is no longer
+UNVEILED_SHARE = 0.7  # of the page's prose: so much is hidden only until a script has run
 
 
 def in_sentence(node: Node) -> bool:
-    beside = node.parent.children[max(0, node.index - 2) : node.index + 3]
-    return node.parent.size - node.size > 8 and any(isinstance(each, str) and each.strip() for each in beside)
+    beside = Node("", node.parent.children[max(0, node.index - 2) : node.index + 3])
+    return node.parent.size - node.size > WORD_CHARS and any(beside.texts())
+
+
+def is_question(node: Node) -> bool:
+    return node.size < LINE_CHARS and node.text().rstrip().endswith("?")
 
 
 def is_control(button: Node) -> bool:
     """The titles of tabs and accordions are buttons too, and a sentence may name one."""
+    if "aria-controls" in button.attrs or button.holds & HEADING:
+        return False
     if button.parent.marks & HEADING:
-        return button.size < button.parent.size / 2
-    is_title = "aria-controls" in button.attrs or button.holds & HEADING or button.parent.marks & CALLOUT
-    return button.size < LINE_CHARS and not (is_title or button.text().rstrip().endswith("?") or in_sentence(button))
+        return "aria-expanded" not in button.attrs and button.parent.size - button.size > 2
+    is_title = button.parent.marks & (CALLOUT | TABS)
+    return 0 < button.size < LINE_CHARS and not (is_title or is_question(button) or in_sentence(button))
 
 
 def is_revealed(node: Node, root: Node) -> bool:
@@ -1514,49 +1551,140 @@ def is_revealed(node: Node, root: Node) -> bool:
     if node.holds & BLOCK and node.parent.marks & (REVEALED | CALLOUT) and node.parent.tag != "body":
         return True
     title = node.previous()
-    if title.tag != "p" and 0 < title.size < LINE_CHARS and node.parent.size == title.size + node.size:
-        return title.tag == "button" or "aria-expanded" in title.attrs or title.text().rstrip().endswith("?")
+    if title.tag not in ("", "p") and title.size < LINE_CHARS and node.parent.size == title.size + node.size:
+        return title.tag == "button" or "aria-expanded" in title.attrs or is_question(title)
     is_titled_elsewhere = root.holds & ~node.holds & TITLE
-    return node.prose > max(LITTLE_TEXT, root.prose * 0.7) and not is_titled_elsewhere
+    return node.prose > max(LITTLE_TEXT, root.prose * UNVEILED_SHARE) and not is_titled_elsewhere
 
 
 def is_unseen(node: Node, root: Node) -> bool:
-    if node.marks & WIDGET and not node.holds & PRE and not ("font-size" in node.get("style") and node.holds & BLOCK):
+    if node.marks & SIZELESS and not node.holds & BLOCK:
+        return node.size > 0
+    if node.marks & WIDGET:
+        return not node.holds & PRE
+    if node.marks & GUTTER and node.size and LINE_NUMBERS.fullmatch(node.text()):  # code may have such a class too
         return True
-    if node.marks & GUTTER and node.size and LINE_NUMBERS.fullmatch(node.text()):  # code itself may have this class
-        return "select" not in node.get("style") or any(each.marks & PRE for each in node.lineage())
     if node.marks & HIDDEN:
         return not is_revealed(node, root)
     if node.tag == "noscript":  # a plea to turn scripts on, in any language, or markup that was escaped
         return 0 < node.size < LITTLE_TEXT or node.text().lstrip().startswith("<")
-    return node.tag == "button" and is_control(node)
+    return bool(node.marks & CONTROL) and is_control(node)
 
 
-def is_list(node: Node) -> bool:
-    parts = node.parts()
-    return node.tag in ("ul", "ol", "dl") or (node.tag == "div" and len(parts) == 1 and is_list(parts[0]))
+def drop_unseen(root: Node) -> None:
+    drop(pick(root, HIDDEN | SIZELESS | WIDGET | GUTTER | CONTROL, partial(is_unseen, root=root), inline=True))
 
 
-def is_prose(node: Node, least: int) -> bool:
-    return node.linked < node.size / 10 and (node.prose > least or node.tag in TEXT_BLOCKS)
+# --- Selecting the main content ---
+
+TEXT_BLOCKS = word_set("blockquote dd dl dt h1 h2 h3 h4 h5 h6 li ol p pre table tbody td th tr ul")
+LIST_TAGS = word_set("dl ol ul")
+NEVER_TWINS = TEXT_BLOCKS - {"ul"}
+THREAD_URL = re.compile(
+    r"forum|[/.](?:communit|discuss)\w*[/.]|(?:thread|topic)s?\.php|/(?:t|topic|threads?|questions|comments)/|/item\?"
+)
+AUTHOR_MARK = re.compile(r"user|author|member|profil|poster|byline|/u/|/[@~]|/people/", re.I)
+NEARBY_FILE = re.compile(r"[\w.-]+\.html?(?:#|$)")
+PRICE = re.compile(r"[$€£¥]\s?\d|\d\s?[€円]")
+HEADLINE_CHARS = 15  # a shorter link or heading names a rubric, not a page
+PHRASE_CHARS = 60  # a statistic, or the heading of a box, is no longer
+PARAGRAPH_CHARS = 80  # less is a caption, a date or a label
+CARD_CHARS = 700  # a teaser is no longer
+STORY_CHARS = 400  # a story's run of paragraphs is no shorter
+LONG_STORY_CHARS = 1000  # and this is more than the introduction to a list of teasers
+MAX_TWIN_CHARS = 50_000  # comparing more would be slow
+MOST = 0.7  # of an element's text
+
+
+def is_contents(node: Node) -> bool:
+    """A table of contents that leads to other pages: named so, or a list of a manual's files."""
+    if not (node.marks & CONTENTS or node.tag in LIST_TAGS) or node.linked <= node.prose:
+        return False
+    files = [NEARBY_FILE.match(link.get("href")) for link in outward_links(node)]
+    return bool(files) and (all(files) or bool(node.marks & CONTENTS))
+
+
+def is_teaser(node: Node) -> bool:
+    """A short block with a link that stands by itself, as a headline does."""
+    if node.size > CARD_CHARS or not node.linked:
+        return False
+    headlines = (link for link in outward_links(node) if link.size > HEADLINE_CHARS or link.parent.marks & HEADING)
+    return not all(map(in_sentence, headlines))
+
+
+def is_teasers(node: Node) -> bool:
+    if not node.linked or node.holds & (TITLE | PRE | TABLE):
+        return False
+    sizes = [block.size for block in node.blocks() if is_teaser(block)]
+    return len(sizes) > 1 and sum(sizes) > node.size * MOST
+
+
+def is_byline(node: Node) -> bool:
+    if node.size > LINE_CHARS * MOST or node.holds & TITLE or node.parent.marks & HEADING:
+        return False
+    return node.tag not in ("td", "th") and (bool(node.holds & BLOCK) or not in_sentence(node))
+
+
+def is_profile(node: Node) -> bool:
+    return bool(node.holds & BLOCK and node.linked) and node.size < CARD_CHARS * 1.5
 
 
 def is_statistic(line: Node) -> bool:
-    if line.linked or line.size > 60:
+    """Of the profile beside a post, only the name and the date matter."""
+    if line.linked or line.size > PHRASE_CHARS:
         return False
     return "name" not in line.get("class").lower() and all(each.tag != "time" for each in line.glance())
 
 
-def leads_away(node: Node) -> bool:
-    return any(each.tag == "a" and not each.attrs.get("href", "#").startswith("#") for each in node.glance())
+def paragraph_runs(node: Node, runs: Counter[Node]) -> Counter[Node]:
+    """Add up how much text each element has in paragraphs of its own."""
+    own = node.prose
+    for block in node.blocks():
+        own -= block.prose
+        if block.prose > PARAGRAPH_CHARS:
+            paragraph_runs(block, runs)
+    if own > PARAGRAPH_CHARS:
+        runs[node.parent if node.tag == "p" else node] += own
+    return runs
 
 
-def is_teaser(card: Node) -> bool:
-    """Whether a heading within is a link to another page."""
-    links = [each for each in card.glance() if each.tag == "a" and not each.get("href").startswith("#")]
-    return any(
-        link.holds & HEADING or (link.parent.marks & HEADING and link.size > link.parent.prose) for link in links
-    )
+def repeated_quotes(root: Node) -> Iterator[Node]:
+    """A long quote of an earlier post says nothing new."""
+    seen: set[str] = set()
+    for node in root.walk():
+        is_long_quote = node.tag == "blockquote" and node.size > LINE_CHARS * MOST
+        if is_long_quote and "quote" in (node.get("class") + node.parent.get("class")).lower():
+            texts = chain.from_iterable(map(Node.texts, node.glance()))
+            if sum(len(text) for text in texts if text in seen) > node.size * MOST:
+                yield node
+        seen.update(node.texts())
+
+
+def twins(root: Node) -> list[Node]:
+    """Layouts for other screens, and carousels, hold the same block again. Under a new heading it is meant."""
+    firsts: dict[tuple[str, int], Node] = {}
+
+    def is_twin(node: Node) -> bool:
+        if not LABEL_CHARS < node.size < node.parent.size or node.tag in NEVER_TWINS:
+            return False
+        first = firsts.setdefault((node.tag, node.size), node)
+        if first is node or node.previous().marks & HEADING:
+            return False
+        return node.size < MAX_TWIN_CHARS and first.text().split() == node.text().split()
+
+    return pick(root, BLOCK, is_twin)
+
+
+def trim_headings(node: Node) -> bool:
+    """Drop the headings at the very end, which led to teasers or comments. True if nothing else is left."""
+    if node.marks & HEADING and node.size < PHRASE_CHARS and not node.marks & TITLE:
+        drop([node])
+        return True
+    return bool(node.holds & HEADING) and not any(node.texts()) and all(map(trim_headings, reversed(node.parts())))
+
+
+def only_letters(text: str) -> str:
+    return re.sub(r"\W+", "", text[:BOX_CHARS]).lower()
 
 
 class Selector:
@@ -1564,43 +1692,46 @@ class Selector:
 
     def __init__(self, root: Node, statements: Statements, url: str) -> None:
         self.root = root
+        self.statements = statements
         addresses = " ".join([url, *statements.all("rel=canonical og:url")])
         posts = of_type(statements.records, "DiscussionForumPosting|QAPage")
         self.is_thread = bool(posts or THREAD_URL.search(addresses))
         is_about_cookies = sign_marks(name_words(statements.first("<title>"))) & CONSENT
-        self.chrome = CHROME if is_about_cookies else CHROME | CONSENT
-        self.total = root.prose
-        self.statements = statements
+        self.chrome = CHROME if is_about_cookies else SITE_WIDE
+        self.total = root.prose  # before the rule that is at work
+        self.story: list[Node] = []  # the element that holds it, and those around that
 
     def select(self) -> None:
         root = self.root
-        drop_unseen(root)
-        for contents in pick(root, CONTENTS, leads_away):  # there the links are the text
-            contents.refill(contents.children, contents.size, contents.size)
+        self.total = root.prose
+        self.prune(pick(root, CLUTTER | LINKED_CLUTTER | SMALL_CLUTTER | DOUBTFUL, self.is_clutter))
+        for contents in pick(root, CONTENTS | (BLOCK if root.prose < BOX_CHARS else 0), is_contents):
+            contents.refill(contents.children, contents.size, contents.size)  # there the links are the text
             for each in contents.walk():
                 each.prose = each.size
-        self.total = root.prose
-        self.prune(pick(root, CLUTTER | LINKED_CLUTTER | SMALL_CLUTTER | PROFILE | BLOCK, self.is_clutter))
         if not self.is_thread:  # comments that dwarf the rest are the content, unless the page says what is
-            comments = pick(root, COMMENTS, lambda each: each.holds & BLOCK and not self.is_wrapper(each, 1))
             has_subject = of_type(self.statements.records, "Article|Posting|Product|Recipe") or root.holds & STORY
-            self.is_thread = not self.prune(comments, 0 if has_subject else 0.2)
-        self.narrow()
+            self.is_thread = not self.prune(pick(root, COMMENTS, self.is_comments), 0 if has_subject else 0.2)
         if self.is_thread:
-            for card in pick(root, PROFILE, lambda each: each.holds & BLOCK and each.linked and each.size < 1000):
-                drop(pick(card, BLOCK, is_statistic))
+            self.narrow()
+            for profile in pick(root, PROFILE, is_profile):
+                drop(pick(profile, BLOCK, is_statistic))
             drop(repeated_quotes(root))
         else:
-            self.prune(self.teasers(), 0.7)
+            self.find_story()
+            self.narrow()
             if not root.holds & PRE:  # reference pages repeat themselves on purpose
-                self.prune(twins(root), 0.4)
+                self.prune(twins(root), 0.25)
         if root.linked < root.size / 4:
             self.prune(pick(root, BLOCK, self.is_links))
+        if self.story:
+            trim_headings(root)
 
     def prune(self, nodes: list[Node], share: float = 0) -> bool:
         """Drop these, unless less than that share of the prose would be left, or next to none. True if they go."""
         total = self.root.prose
-        if total - sum(node.prose for node in nodes) < (total * share or min(LITTLE_TEXT, total * 0.3)):
+        least = total * share or min(LITTLE_TEXT, total * (1 - MOST))
+        if total - sum(node.prose for node in nodes) < least:
             return False
         drop(nodes)
         self.total = self.root.prose
@@ -1613,153 +1744,154 @@ class Selector:
         return node.prose > self.total * (0.1 if node.holds & TITLE else share)
 
     def is_chrome(self, node: Node) -> bool:
-        if not node.marks & self.chrome or node.holds & (BLOCK | PRE) != BLOCK:
+        if not node.marks & self.chrome or not node.holds & BLOCK or node.holds & PRE:
             return False
-        if node.parent.tag in ("blockquote", "figure"):
+        if node.parent.tag in ("blockquote", "figure") or (node.holds & TABS and node.size < LITTLE_TEXT):
             return False
         if node.tag == "footer" and (node.parent.tag == "article" or self.signs_a_post(node)):
             return False  # it may name the author
         may_wrap = node.prose > LITTLE_TEXT and not self.root.holds & MAIN and node.tag != "footer"
-        return not self.is_wrapper(node, 0.7 if may_wrap and not node.marks & CONSENT else 1)
+        return not self.is_wrapper(node, MOST if may_wrap and not node.marks & CONSENT else 1)
 
     def looks_like_clutter(self, node: Node) -> bool:
-        marks = node.marks
-        if marks & CLUTTER or (marks & LINKED_CLUTTER and node.linked):
+        if node.marks & CLUTTER or (node.marks & LINKED_CLUTTER and node.linked):
             return True
-        if node.holds & TITLE:
+        if node.holds & TITLE or node.marks & HEADING:
             return False
-        if marks & SMALL_CLUTTER and node.prose < LABEL_CHARS and not node.holds & TABLE and not marks & HEADING:
-            return True
+        if node.marks & SMALL_CLUTTER and node.prose < LABEL_CHARS and not node.holds & TABLE:
+            return not (node.marks & CONTENTS and is_contents(node))
+        if node.get("aria-hidden") == "true" and node.size < LABEL_CHARS:
+            return node.parent.tag != "aside" and not node.parent.marks & CALLOUT
         if node.tag == "header":
             return node.linked > max(LABEL_CHARS, node.prose)
         if self.is_thread:  # forms and asides hold posts and their authors
             return "signature" in node.get("class")
-        if marks & PROFILE and "author" in node.get("class").lower():
-            return LABEL_CHARS < node.size < BOX_CHARS
         if node.tag == "form":
             return not (node.size < BOX_CHARS and PRICE.search(node.text()))
-        return node.tag == "noscript" or (node.tag == "aside" and node.linked > 0 and not marks & CALLOUT)
+        if node.tag == "aside":
+            return node.linked > 0 and not node.marks & CALLOUT
+        if node.tag == "noscript":
+            return node.size > 0
+        return LABEL_CHARS < node.size < BOX_CHARS and "author" in node.get("class").lower()
 
     def is_clutter(self, node: Node) -> bool:
         if not self.looks_like_clutter(node) or node.tag in ("td", "th", "tr") or node.parent.marks & HEADING:
             return False
-        if node.tag == "noscript" and not node.size:
-            return False
-        if node.holds & PRE or self.is_wrapper(node, 0.5) or (node.size > 2 and self.signs_a_post(node)):
+        if node.holds & PRE or self.is_wrapper(node, 0.5) or self.signs_a_post(node):
             return False
         return bool(node.holds & BLOCK) or not in_sentence(node)
 
+    def is_comments(self, node: Node) -> bool:
+        """What comes straight after the title is the post, whatever its name."""
+        before = node.previous()
+        is_post = before.holds & TITLE and before.prose < LINE_CHARS and len(paragraph_runs(node, Counter())) == 1
+        return bool(node.holds & BLOCK) and not (is_post or self.is_wrapper(node, 1))
+
     def signs_a_post(self, node: Node) -> bool:
-        if not self.is_thread or node.size > LINE_CHARS:
+        if not self.is_thread or not 2 < node.size < LINE_CHARS:  # an avatar may show initials
             return False
-        links = [f"{each.get('class')} {each.get('href')}" for each in node.glance() if each.tag == "a"]
-        return any(AUTHOR_MARK.search(f"{node.get('class')} {link}"[:SIGN_CHARS]) for link in links)
-
-    def teasers(self) -> list[Node]:
-        """Cards that lead to other pages, once the text is mostly over. Before that they are part of it."""
-        passed = 0
-
-        def is_teasers(node: Node) -> bool:
-            nonlocal passed
-            if node.tag == "p":
-                passed += node.prose
-            if passed < self.root.prose / 4 or not node.holds & HEADING or node.holds & TITLE:
-                return False
-            cards = [part for part in node.parts() if part.holds & HEADING and part.size < 500]
-            return len(cards) > 1 and sum(card.size for card in cards if is_teaser(card)) > node.size * 0.7
-
-        return pick(self.root, BLOCK, is_teasers)
+        names = (f"{node.get('class')} {link.get('class')} {link.get('href')}" for link in outward_links(node))
+        return any(AUTHOR_MARK.search(name[:SIGN_CHARS]) for name in names)
 
     def is_links(self, node: Node) -> bool:
-        if node.linked <= node.size * 0.65 or node.holds & (TITLE | PRE | TABLE) or node.size == node.parent.size:
+        """A block of links that is no part of a list, a note or a post, and that the text doesn't lead up to."""
+        if node.prose >= node.size * 0.35 or node.holds & (TITLE | PRE | TABLE) or node.size == node.parent.size:
             return False
-        if self.signs_a_post(node) or (self.is_thread and node.size < LINE_CHARS and node.prose > 8):  # a short post
+        if node.parent.tag in ("li", "dd") or (node.marks | node.parent.marks) & CALLOUT or self.signs_a_post(node):
             return False
-        if not is_list(node):
+        content = node.parts()[0] if node.tag == "div" and len(node.parts()) == 1 else node
+        if node.tag == "p":  # amid the news, it is a plug for other news
+            return bool(self.story and node.linked > HEADLINE_CHARS and self.statements.is_news)
+        if content.tag not in LIST_TAGS:
             return node.tag not in TEXT_BLOCKS
         lead = node.previous()
-        return not (node.parent.tag in ("li", "dd") or lead.marks & HEADING or (lead.tag == "p" and node.tag != "div"))
+        is_alike = (lead.tag == "p") == (content is node)  # both are wrapped, or neither
+        return not (
+            lead.marks & HEADING or (is_alike and lead.prose > lead.linked) or lead.text().rstrip().endswith(":")
+        )
+
+    def find_title(self) -> list[Node]:
+        """The longest heading that the page's title holds, and the elements around it. What is above it is dropped."""
+        named = only_letters(" ".join(self.statements.all("<title> og:title @headline")))
+        headings = pick(self.root, HEADING, lambda each: each.marks & TITLE or each.size > HEADLINE_CHARS)
+        titles = [each for each in headings if each.size and only_letters(each.text()) in named]
+        if not titles:
+            return [self.root]
+        title = max(titles, key=lambda each: each.size)
+        title.mark(TITLE)
+        above = [each for node in title.lineage() for each in node.parent.parts() if each.index < node.index]
+        self.prune(
+            [each for each in above if each.prose < LITTLE_TEXT and (each.linked or not each.holds & TITLE)], MOST
+        )
+        return list(title.lineage())
+
+    def find_story(self) -> None:
+        """If the title and the longest run of paragraphs make a story, drop its teasers and its byline."""
+        root = self.root
+        title = self.find_title()
+        core, size = paragraph_runs(root, Counter({root: 0})).most_common(1)[0]
+        path = list(core.lineage())
+        says_so = self.statements.is_article or any(each.marks & STORY for each in path)
+        titled = next(each for each in title if each in path)
+        if size < STORY_CHARS or not (says_so or size > titled.size / 2):
+            return
+        outside = [node for node in path if not (node.parent.tag == "article" and node.parent.holds & TITLE)]
+        beside = [each for node in outside for each in node.parent.blocks() if each is not node]
+        teasers = pick(Node("", [*beside]), BLOCK, is_teasers)
+        if not self.prune(teasers, 0 if says_so and size > LONG_STORY_CHARS else 0.5):
+            return
+        self.prune([last for last in core.blocks()[-1:] if last.holds & HEADING and is_teasers(last)], MOST)
+        if self.statements.first(PUBLISHED_NAMES):  # then the reply's header gives it
+            drop(pick(root, BYLINE | PROFILE, is_byline))
+        if says_so or len(title) > 1:
+            self.story = [each for each in path if each.prose > root.prose * MOST]
 
     def narrow(self) -> None:
-        """Descend while one child holds most of the text. Within the page's own part, prose beside it comes along."""
+        """Descend while one block holds most of the text, and drop what stands beside it."""
         node = self.root
-        within = False
-        has_lead = False
-        doomed: list[Node] = []
-        while blocks := [part for part in node.parts() if part.holds & BLOCK]:
+        while blocks := node.blocks():
             best = max(blocks, key=lambda block: block.prose)
             if best.tag in TEXT_BLOCKS or best.prose <= node.prose * self.share_needed(best, blocks):
-                break
-            at = blocks.index(best)
-            within = within or node.tag in ("article", "main")
-            kept = [best]
-            # Posts and chapters may have an <h1> of their own, which doesn't make the one before it clutter.
-            passes_title = (within or self.is_thread) and (has_lead or any(c.holds & TITLE for c in blocks[:at]))
-            if passes_title or not best.holds & TITLE:
-                titled = within or has_lead or bool(node.holds & TITLE)
-                kept += [each for each in blocks[:at] if self.leads_in(each, titled)]
-                has_lead = has_lead or len(kept) > 1
-            if within:
-                kept += [each for each in blocks[at + 1 :] if is_prose(each, 200)]
-            keep = set(kept)
-            doomed += [each for each in node.children if isinstance(each, Node) and each not in keep]
+                return
+            is_framed = any(each.tag in ("article", "main") for each in node.lineage())
             node.children = ["" if isinstance(each, str) else each for each in node.children]
+            drop(
+                each for each in node.children if isinstance(each, Node) and not self.comes_along(each, best, is_framed)
+            )
             node = best
-        drop(doomed)
 
-    def leads_in(self, node: Node, titled: bool) -> bool:
-        """Whether what stands before the bulk of the text is its title, its lead, or a thread's opening post."""
-        opens_thread = self.is_thread and node.prose > (40 if titled else LITTLE_TEXT)
-        return bool(node.holds & TITLE) or opens_thread or (titled and is_prose(node, 40))
+    def comes_along(self, node: Node, best: Node, is_framed: bool) -> bool:
+        """The title, the lead and a thread's opening post do, and so does later prose in the same <article>."""
+        if node.index > best.index:
+            least = max(LINE_CHARS, best.prose / 10) if best in self.story else LINE_CHARS
+            is_prose = node.linked < node.size / 10 and (node.prose > least or node.tag in TEXT_BLOCKS)
+            return is_framed and (is_prose or bool(node.marks & CALLOUT or node.holds & (PRE | TABLE)))
+        if node is best:
+            return True
+        if best.holds & TITLE and not (is_framed or self.is_thread):
+            return False
+        is_titled = is_framed or self.root.holds & TITLE
+        if node.holds & TITLE or (self.is_thread and node.prose > LITTLE_TEXT):
+            return True
+        return bool(is_titled) and (node.prose > max(40, node.linked) or (node.tag in TEXT_BLOCKS and not node.linked))
 
     def share_needed(self, best: Node, siblings: list[Node]) -> float:
         """What the page itself marks as its content needs less of the text to be believed."""
         parent = best.parent
         if best.holds & MAIN:
             return 0.2
-        kin = [each for each in siblings if each.get("class") == best.get("class")]
-        if parent.size < LITTLE_TEXT or parent.linked > parent.size * 0.8 or (self.is_thread and len(kin) > 1):
+        has_kin = [each.get("class") for each in siblings].count(best.get("class")) > 1
+        if parent.prose < parent.size * 0.2 or parent.size < LITTLE_TEXT or (self.is_thread and has_kin):
             return 1
-        for mark in () if self.is_thread else (ARTICLE, STORY):
-            if [each for each in siblings if each.holds & mark] == [best]:
+        for mark in (ARTICLE, STORY):
+            if not self.is_thread and [each for each in siblings if each.holds & mark] == [best]:
                 return 0.5
-        text_beside = any(each.tag in TEXT_BLOCKS and each.tag != "h1" and each.prose for each in siblings)
-        if text_beside or parent.tag == "figure" or any(parent.texts()):
+        has_text_beside = any(each.tag in TEXT_BLOCKS and each.prose and not each.marks & TITLE for each in siblings)
+        if has_text_beside or parent.tag == "figure" or any(parent.texts()):
             return 1
-        return 0.94 if len(kin) > 1 else 0.88  # beside its own kind, it is one part of several
-
-
-def drop_unseen(root: Node) -> None:
-    drop(pick(root, HIDDEN | WIDGET | GUTTER | CONTROL, partial(is_unseen, root=root), inline=True))
-
-
-def repeated_quotes(root: Node) -> list[Node]:
-    """A long quote of an earlier post says nothing new."""
-    seen: set[str] = set()
-    quotes = []
-    for node in root.walk():
-        is_quote = node.tag == "blockquote" and "quote" in (node.get("class") + node.parent.get("class")).lower()
-        if is_quote and node.size > 150:
-            texts = [text for each in node.glance() for text in each.texts()]
-            if sum(len(text) for text in texts if text in seen) > node.size * 0.7:
-                quotes.append(node)
-        seen.update(node.texts())
-    return quotes
-
-
-def twins(root: Node) -> list[Node]:
-    """Layouts for other screens, and carousels, hold the same block again. Under a new heading it is meant."""
-    firsts: dict[tuple[str, int], Node] = {}
-
-    def is_twin(node: Node) -> bool:
-        if not LABEL_CHARS < node.size < min(node.parent.size, 50_000) or (
-            node.tag in TEXT_BLOCKS and node.tag != "ul"
-        ):
-            return False
-        first = firsts.setdefault((node.tag, node.size), node)
-        return first is not node and not node.previous().marks & HEADING and first.text().split() == node.text().split()
-
-    return pick(root, BLOCK, is_twin)
+        if best in self.story and not (has_kin and (best.get("class") or best.tag != "div")):
+            return 0
+        return 0.94 if has_kin else 0.88  # beside its own kind, it is one part of several
 
 
 # --- Text as CommonMark ---
@@ -1811,7 +1943,10 @@ def tex_markup(tex: str) -> str:
 
 def link_target(url: str) -> str:
     """A URL that can neither end a Markdown link nor break out of it."""
-    return UNSAFE_IN_URL.sub(lambda match: quote(match[0], safe="()" if BALANCED.fullmatch(url) else ""), url)
+    if not UNSAFE_IN_URL.search(url):
+        return url
+    safe = "()" if BALANCED.fullmatch(url) else ""
+    return UNSAFE_IN_URL.sub(lambda match: quote(match[0], safe=safe), url)
 
 
 def backticks(code: str, least: int) -> str:
@@ -1846,8 +1981,7 @@ def escape_text(text: str) -> str:
 def finish_line(marked: str) -> str:
     if "\0" not in marked:
         return escape_text(marked).strip()
-    for mark in ("**", "*", "~~"):
-        marked = marked.replace(f"\0{mark}\0\0{mark}\0", "")
+    marked = marked.replace("\0**\0\0**\0", "").replace("\0*\0\0*\0", "").replace("\0~~\0\0~~\0", "")
     if "\0^" in marked or "\0_" in marked:
         marked = RAISED_BEFORE_DIGIT.sub("\0\\1(\\2)\0", FRACTION.sub(r" \1/\2", marked))
     pieces = EMPHASIZED.sub(settle_emphasis, marked).replace("!\0[", "\0\\![").split("\0")
@@ -1882,7 +2016,13 @@ def needs_space(left: str, right: str) -> bool:
 # --- Code, lists, tables and pictures ---
 
 LINE_TAGS = word_set("div li p tr")
+UNCOPIED = re.compile(r"select(?:: ?|-)none|aria-hidden': 'true")
 DIFF_SIGNS = {ADDED: "+", REMOVED: "-"}
+
+
+def is_line_number(node: Node) -> bool:
+    """A number that is not copied, or not read out, with the code."""
+    return node.size < WORD_CHARS and node.text().strip().isdigit() and bool(UNCOPIED.search(str(node.attrs)))
 
 
 class CodeText:
@@ -1891,17 +2031,20 @@ class CodeText:
     def __init__(self, node: Node) -> None:
         self.pieces: list[str] = []
         self.row = 0
+        self.sign = ""  # of a changed line, which is yet to be added
         self.anchors: list[tuple[str, int]] = []  # each with its row
         self.read(node)
         self.text = "".join(self.pieces)
 
     def add(self, text: str) -> None:
-        self.pieces.append(text)
+        self.pieces.append(self.sign + text)
+        self.sign = ""
         self.row += text.count("\n")
 
     def end_line(self) -> None:
         if self.pieces and not self.pieces[-1].endswith("\n"):
-            self.add("\n")
+            self.pieces.append("\n")
+            self.row += 1
 
     def read(self, node: Node) -> None:
         after_line = False
@@ -1910,8 +2053,8 @@ class CodeText:
                 self.add(child)
             elif child.tag == "br":
                 self.add("\n")
-            else:
-                is_line = child.tag in LINE_TAGS or "line" in child.attrs.get("class", "").split()
+            elif not is_line_number(child):
+                is_line = child.tag in LINE_TAGS or "line" in child.get("class").split()
                 if is_line and (after_line or child.marks & BLOCK):
                     self.end_line()
                 self.element(child, is_line)
@@ -1921,7 +2064,7 @@ class CodeText:
         self.anchors += zip(node.anchors, repeat(self.row))
         sign = DIFF_SIGNS.get(node.marks & (ADDED | REMOVED))
         if sign and (is_line or node.tag in ("ins", "del")) and not node.text().lstrip().startswith(sign):
-            self.add(sign)
+            self.sign = sign
         count = len(self.pieces)
         self.read(node)
         if is_line and len(self.pieces) == count:
@@ -1954,7 +2097,7 @@ def list_items(listing: Node) -> list[list[Node]]:
     """What stands between items, like a misplaced sublist, joins the item before it."""
     items: list[list[Node]] = []
     for child in listing.children:
-        item = Node("span", NO_ATTRS, [child], size=len(child.strip())) if isinstance(child, str) else child
+        item = Node("span", [child], size=len(child.strip())) if isinstance(child, str) else child
         is_item = item.tag == "li" or (item.size and item.tag not in ("ol", "p", "pre", "ul"))
         if is_item or (not items and (item.size or item.holds & GRAPHIC or item.anchors)):
             items.append([item])
@@ -2021,8 +2164,10 @@ ICON_NAMES = {
 def icon_label(cell: Node) -> str:
     """What a screen reader says for a cell that shows only an icon, or else what the icon's name says."""
     inner = cell.glance()
-    label = next(filter(None, (each.get("alt", "aria-label", "title") or each.label for each in inner)), "")
-    names = " ".join(f"{each.get('class')} {each.get('data-icon', 'href', 'xlink:href', 'src')}" for each in inner[1:])
+    label = next(filter(None, (each.first("alt", "aria-label", "title") or each.label for each in inner)), "")
+    names = " ".join(
+        f"{each.get('class')} {each.first('data-icon', 'href', 'xlink:href', 'src')}" for each in inner[1:]
+    )
     signs = (sign for sign, pattern in ICON_NAMES.items() if pattern.search(names))
     return literal(label)[:LABEL_CHARS] or next(signs, "")
 
@@ -2032,7 +2177,7 @@ def term_of(node: Node) -> str:
     parts = node.parts()
     if parts and parts[0].holds & BLOCK and not any(node.texts()):
         return term_of(parts[0])
-    return one_line(node.text())[:LITTLE_TEXT]
+    return one_line(node.text()[:BOX_CHARS])[:LITTLE_TEXT]
 
 
 IMAGE_SOURCES = ("data-src", "data-lazy-src", "data-original", "src", "data-srcset", "srcset")
@@ -2100,15 +2245,13 @@ class Sheet:
         self.ahead = 0
 
     def write_paragraph(self, lines: list[str]) -> None:
-        for line in lines:
+        for line in (*lines, ""):
             if line:
                 self.add(escape_block(line), HARD_BREAK)
-            else:
-                self.rows.append("")
-            if self.gap == HARD_BREAK and not line:
+                continue
+            self.rows.append("")
+            if self.gap == HARD_BREAK:
                 self.end_block()
-        if self.gap == HARD_BREAK:
-            self.end_block()
         self.ahead = 0
 
     def indent(self, marker: str, indent: str) -> int:
@@ -2131,7 +2274,7 @@ class Sheet:
         def start(row: int) -> int:
             return cast("re.Match[str]", GAP.match(markdown, ends[row])).end()
 
-        anchors = {name: start(row) for name, row in self.anchors.items() if any(self.rows[row : row + GLANCE])}
+        anchors = {name: start(row) for name, row in self.anchors.items() if row < bisect_left(ends, ends[-1])}
         entries = [
             Entry(term, start(each.start), ends[each.end])
             for each in self.definitions
@@ -2185,16 +2328,13 @@ class Writer:
                 run = []
             self.sheet.waiting += child.anchors
             if child.label and not child.marks & PRE:
-                self.paragraph([Node("b", NO_ATTRS, [child.label], size=1)])
-            BLOCK_WRITERS.get(child.tag, Writer.container)(self, child)
+                self.paragraph([Node("b", [child.label], size=1)])
+            if writer := BLOCK_WRITERS.get(child.tag):
+                writer(self, child)
+            else:
+                self.blocks(child.children)
         if run:
             self.paragraph(run)
-
-    def container(self, node: Node) -> None:
-        if node.marks & GRAPHIC and not node.size:
-            self.paragraph([node])
-        else:
-            self.blocks(node.children)
 
     def paragraph(self, run: list[Node | str]) -> None:
         if marked := self.inline(run, "").strip():
@@ -2223,7 +2363,7 @@ class Writer:
         if node.holds & (HEADING | PRE):
             self.blocks(node.children)
         else:
-            self.paragraph([Node("b", NO_ATTRS, node.children)])
+            self.paragraph([Node("b", node.children)])
 
     def definitions(self, node: Node) -> None:
         levels = self.level, self.term_level
@@ -2260,7 +2400,7 @@ class Writer:
         titles = [each for each in inner if each.marks & HEADING]
         titles += [each for each in inner if not any(part.holds & BLOCK for part in each.parts())]
         if titles and "href" in node.attrs and not node.holds & PRE:
-            titles[0].children = [Node("a", node.attrs, titles[0].children, size=node.size)]
+            titles[0].children = [Node("a", titles[0].children, node.attrs, size=node.size)]
         self.blocks(node.children)
 
     def code(self, node: Node) -> None:
@@ -2377,7 +2517,7 @@ class Writer:
         if node.marks & BLOCK:
             return self.line_break(node, within) + self.inline(node.children, within) + self.line_break(node, within)
         text = self.inline(node.children, within)
-        if node.marks & FOOTNOTE and is_footnote(node) and not pick(node, FOOTNOTE, is_footnote, inline=True):
+        if node.marks & FOOTNOTE and is_footnote(node) and not any(map(is_footnote, node.parts())):
             return f" ({text.strip()})"  # it stands in the margin, or in a bubble
         return text
 
@@ -2431,12 +2571,12 @@ class Writer:
 
     def embed(self, node: Node, within: str) -> str:
         rest = self.inline(node.children, within)
-        source = node.get("data-src", "src", "data")
+        source = node.first("data-src", "src", "data")
         is_tiny = "%" not in node.get("height") and number(node.get("height"), EMBED_PIXELS) < EMBED_PIXELS
         if not source or is_tiny or IN_LINK in within or not (url := self.address(source)):
             return rest
         self.sheet.settle()
-        return f" {self.linked(node.get('title', 'aria-label', 'name') or 'Embedded', url)} {rest}"
+        return f" {self.linked(node.first('title', 'aria-label', 'name') or node.tag, url)} {rest}"
 
     def checkbox(self, node: Node, _within: str) -> str:
         is_task = "disabled" in node.attrs or node.parent.tag in ("li", "td") or "task" in node.parent.get("class")
@@ -2455,7 +2595,7 @@ class Writer:
         only = node.children[0] if len(node.children) == 1 else ""
         if isinstance(only, Node) and only.tag == "a":
             self.sheet.waiting += only.anchors
-            return self.link(Node("a", only.attrs, [Node("code", NO_ATTRS, only.children)], size=only.size), within)
+            return self.link(Node("a", [Node("code", only.children)], only.attrs, size=only.size), within)
         listing = CodeText(node)
         self.sheet.waiting += dict(listing.anchors)
         code = one_line(listing.text)
@@ -2535,6 +2675,9 @@ RECORD_FIELDS = """
     headline name description articleBody text recipeIngredient recipeInstructions step itemListElement mainEntity
     acceptedAnswer suggestedAnswer comment"""
 MAX_RECORD_DEPTH = 6
+# The elements that may say something about the page, or about other elements.
+TELLING_TAGS = STATING_TAGS | {"meta", "source", "sup"}
+TELLING_ATTRIBUTES = word_set("aria-controls id itemprop name rel role")
 
 
 def record_html(value: Json, depth: int = 0) -> str:
@@ -2550,22 +2693,24 @@ def record_html(value: Json, depth: int = 0) -> str:
 
 def convert_html(html: str, url: str, *, full_page: bool = False, without: frozenset[str] = frozenset()) -> Conversion:
     """`without` names classes whose elements are left out."""
-    with parsed(html, UNSEEN if full_page else UNSEEN | CONTROLS) as nodes:
+    source, menu_ids = (html, []) if full_page else cut_menus(html)
+    with parsed(source, UNSEEN if full_page else UNSEEN | FIELDS_AND_DRAWINGS) as nodes:
         root = nodes[0]
-        statements = Statements(nodes)
+        telling = [node for node in nodes if node.tag in TELLING_TAGS or not TELLING_ATTRIBUTES.isdisjoint(node.attrs)]
+        statements = Statements(telling)
         base = absolute(url, statements.first("<base>")) or url
-        facts = replace(statements.facts(), next_page=next_page(statements, root, base))
-        refresh = refresh_target(statements, root, base)
-        ids = find_anchors(nodes)
-        drop(node for node in nodes if without and without.intersection(node.get("class").split()))
-        has_text = root.size > 0 or any(node.tag == "frame" for node in nodes)
-        relate(nodes, ids)
+        refresh = statements.refresh(base, root)
+        ids = find_anchors(telling)
+        for node in telling:
+            relate(node, ids)
+        if without:
+            drop(node for node in root.walk() if without.intersection(node.get("class").split()))
+        has_text = root.size > 0 or source != html or any(node.tag == "frame" for node in nodes)
         selector = Selector(root, statements, url)
         survey(root, lambda node: not full_page and selector.is_chrome(node))
         mend(root, ids)
-        if full_page:
-            drop_unseen(root)
-        else:
+        drop_unseen(root)
+        if not full_page:
             selector.select()
         writer = Writer(base, allowance=2_000_000 + 4 * len(html))
         writer.blocks(root.children)
@@ -2574,7 +2719,8 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
             if described[0].size > max(LABEL_CHARS, root.size):
                 writer.blocks(described[0].children)
     markdown, anchors, entries = writer.sheet.finish()
-    omitted = frozenset(ids.keys() - anchors.keys())
+    facts = replace(statements.facts(), next_page=statements.next_page(base, root))
+    omitted = frozenset(ids).union(menu_ids).difference(anchors)
     return Conversion(markdown, facts, has_text, "" if refresh == url else refresh, anchors, omitted, tuple(entries))
 
 

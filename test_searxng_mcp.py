@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gc
 import gzip
 import io
 import json
@@ -449,6 +450,109 @@ MARKUP = {
         "| a | b |\n| --- | --- |\n| c | ✓ |",
     ),
     "no size": ('a<span style="font-size: 0px">x</span><span style="font-size:0.9em">b</span>', "ab"),
+    "tabs in order": (
+        '<ul role="tablist"><li role="tab">Linux<li role="tab">Windows</ul>'
+        '<div><div role="tabpanel">a</div><div role="tabpanel" hidden>b</div></div>',
+        "**Linux**\n\na\n\n**Windows**\n\nb",
+    ),
+    "tabs by id": (
+        '<div role="tablist"><button aria-controls="y">Y</button><button aria-controls="x">X</button></div>'
+        '<p>Then</p><div id="x" class="hidden">a</div><div id="y">b</div>',
+        "Then\n\n**X**\n\na\n\n**Y**\n\nb",
+    ),
+    "tabs of radio buttons": (
+        '<div class="tabs"><input type="radio"><label>npm</label><input type="radio"><label>pnpm</label></div>'
+        '<div><div class="language-sh"><span class="lang">sh</span><pre>a</pre></div><div><pre>b</pre></div></div>',
+        "**npm**\n\n```sh\na\n```\n\n**pnpm**\n\n```\nb\n```",
+    ),
+    "tabs in a nav": (
+        '<nav><div role="tablist"><button role="tab">A</button><button role="tab">B</button></div></nav>'
+        '<div role="tabpanel">a</div><div role="tabpanel" hidden>b</div>',
+        "**A**\n\na\n\n**B**\n\nb",
+    ),
+    "tab without a panel": (
+        '<div role="tablist"><button role="tab">A</button><button role="tab">B</button></div>'
+        '<div role="tabpanel" hidden></div><div role="tabpanel">b</div>',
+        "**B**\n\nb",
+    ),
+    "tabs that match no panels": (
+        '<div class="tabs"><label>npm</label><label>pnpm</label></div><pre>a</pre>',
+        "npm pnpm\n\n```\na\n```",
+    ),
+    "changed lines": (
+        '<pre><span class="line diff remove">a</span>\n<span class="line diff add">b</span>\n'
+        '<span class="line inserted">+c</span></pre>',
+        "```\n-a\n+b\n+c\n```",
+    ),
+    "changed lines in blocks": (
+        '<pre data-language="js"><div class="del"><div class="gutter">1</div><div>a</div></div>'
+        '<div data-diff="ins" class="ins"><div class="gutter">2</div><div>b</div></div></pre>',
+        "```js\n-a\n+b\n```",
+    ),
+    "unselectable numbers": (
+        '<pre><span style="user-select: none">1</span>a\n<span class="select-none">2</span>b\n'
+        '<span aria-hidden="true">3</span>c</pre><p style="user-select:none">4',
+        "```\na\nb\nc\n```\n\n4",
+    ),
+    "code in a div": ('<div class="code-block" data-lang="yaml">a:\n  b: 1\n</div>', "```yaml\na:\n  b: 1\n```"),
+    "preformatted div": ('<div style="white-space: pre"><div>a</div><div> b</div></div>', "```\na\n b\n```"),
+    "text that keeps its lines": ('<p style="white-space: pre-line">a\nb <b>c</b></p>', "a  \nb **c**"),
+    "code as list items": ("<pre><ol><li>a\n</li>\n<li></li>\n<li> b</li></ol></pre>", "```\na\n\n b\n```"),
+    "language in a label": ('<div><div class="code-lang">Rust</div><pre>a</pre></div>', "```rust\na\n```"),
+    "tex in the text": (
+        r"<p>So \(a*b*c\), \[\{x\}_{n} \\ z\] and $\{a\}$ cost $5 or *$6*.",
+        r"So \(a*b*c\), \[\{x\}_{n} \\ z\] and $\{a\}$ cost $5 or \*$6\*.",
+    ),
+    "markup in tex": (r'<span class="math">\(a&lt;b [c](d)\)</span>', "$a< b [c] (d)$"),
+    "tex in an attribute": (
+        r'<span data-math="\frac{w}{n}"><span class="katex"><span class="katex-html">nw</span></span></span>',
+        r"$\frac{w}{n}$",
+    ),
+    "tex in an image": ('<img class="latex" alt="a_1" src="f.png">', "$a_1$"),
+    "formula without a source": (
+        '<span class="katex"><span class="katex-html">nw</span></span> <mjx-container><svg/></mjx-container>',
+        "[formula] [formula]",
+    ),
+    "binomial": (
+        '<math><mfenced><mfrac linethickness="0"><mi>n</mi><mi>k</mi></mfrac></mfenced><mo>{</mo></math>',
+        r"$({{n} \atop {k}})\{$",
+    ),
+    "mathml beyond us": (
+        "<math><mmultiscripts><mi>C</mi><mprescripts/><mn>14</mn></mmultiscripts></math>",
+        "[formula]",
+    ),
+    "side note": (
+        '<p>Rent rose.<span class="footnote">1<span class="footnote-text" hidden>By four pounds.</span></span></p>',
+        "Rent rose.1 (By four pounds.)",
+    ),
+    "lettered list": ('<ol type="a" start="2"><li>x<li>y</ol>', "- b. x\n- c. y"),
+    "roman list": ('<ol style="list-style-type: upper-roman" start="14"><li>x</ol>', "- XIV. x"),
+    "task in a label": ('<ul><li><label class="task-control"><input type=checkbox></label>a</ul>', "- [ ] a"),
+    "drawn ticks": (
+        '<table><tr><th>a<th>b<tr><td><svg class="lucide-x"/><td><svg><title>Yes</title></svg>'
+        '<tr><td><svg><path d="M1"/></svg><td><svg><path d="M2"/></svg><tr><td><svg><use href="#check"/></svg>'
+        '<td><svg><path d="M1"/></svg></table>',
+        "| a | b |\n| --- | --- |\n| ✗ | Yes |\n| (icon 1) | (icon 2) |\n| ✓ | (icon 1) |",
+    ),
+    "button in a heading": (
+        "<h2>Use<button>Copy link</button></h2><h3><button>Why</button></h3>a",
+        "## Use\n\n### Why\n\na",
+    ),
+    "heading left open": (f"<h2>Use<p>{PROSE}", f"## Use\n\n{PROSE.strip()}"),
+    "embeds": (
+        '<iframe title="Pruning" src="/v"></iframe><video><source src="/w">No video</video>'
+        '<iframe src="/tracker" height="1"></iframe>',
+        "[Pruning](http://h/v) [video](http://h/w)",
+    ),
+    "frames": (
+        '<frameset><frame src="/a" name="menu"><frame src="/b"></frameset>',
+        "[menu](http://h/a) [frame](http://h/b)",
+    ),
+    "lazy images": (
+        '<img alt="A map" src="data:,"><noscript><img alt="A map" src="/a"></noscript>'
+        '<img alt="A plan" src="data:," data-srcset="/b 1x, /c 2x"><noscript><img alt="A plan" src="/b"></noscript>',
+        "![A map](http://h/a)\n\n![A plan](http://h/b)",
+    ),
     "nothing": ("<!-- -->", ""),
 }
 
@@ -467,6 +571,14 @@ POSTS = "".join(
 )
 TEASERS = '<div><h3><a href="/x">Clutter</a></h3><p>A line about it, which goes on for some words.</p></div>' * 3
 TWIN = f"<div><h2>Keep</h2><p>{PROSE}</p></div>"
+
+
+def json_ld(*records):
+    return f'<script type="application/ld+json">{json.dumps(records)}</script>'
+
+
+POST = '<meta property="og:type" content="article">'
+STORY = f"<p>Keep {PROSE}</p>" * 3
 SELECTION = {
     "chrome": f"<nav>{LINKS}</nav><p>Keep {PROSE}<footer>Clutter {PROSE}</footer><div id=cookie-box>Clutter</div>",
     "short page": f"<nav>Clutter {PROSE}</nav><main>Keep</main><footer>Clutter</footer>",
@@ -474,6 +586,9 @@ SELECTION = {
     "link list": f"<p>Keep {PROSE * 3}</p><div><ul>{LINKS}</ul></div>",
     "list that the text leads to": f'<p>{PROSE}</p><ul><li><a href="/a">Keep</a></ul>',
     "table of contents": f'<div><p>{PROSE}</div><div class="toc"><dl>{LINKS.replace("Clutter", "Keep")}</dl></div>',
+    "index of a manual": f"<div class=a><p>{PROSE}</div><div><ul>{'<li><a href=a.html>Keep up</a>' * 20}</div>",
+    "plug amid the news": f'{json_ld({"@type": "NewsArticle"})}{STORY}<p>See: <a href="/x">Clutter of other news</a>',
+    "link amid a post": f'{POST}{STORY}<p>See: <a href="/x">Keep the other post</a>',
     "contents of this page": f'<p>{PROSE}</p><div class="toc"><ul><li><a href="#a">Clutter</a></ul></div>',
     "unlucky wrapper": f'<div class="sidebar-layout"><form><p>Keep {PROSE}</form></div><p class="share">Clutter',
     "wrapper named footer": f'<h1>Keep</h1><div class="bodyAndFooter"><p>Keep {PROSE}</div>',
@@ -511,6 +626,33 @@ SELECTION = {
     "unveiled page": f'<nav>Clutter</nav><div style="display:none"><h1>Keep</h1><p>{PROSE}</div>',
     "long hidden text": f"<h1>Keep</h1><p>Keep</p><div hidden>Clutter {PROSE * 3}</div>",
     "accordion": f'<p>{PROSE}</p><div class="faq-item"><button>Keep?</button><div hidden>Keep</div></div>',
+    "teasers that dwarf a story": f"{POST}<div><h1>Keep</h1><div>{STORY}</div></div><div>{TEASERS * 40}</div>",
+    "teasers under an introduction": f"{POST}<h1>Keep</h1><p>{PROSE}</p><div>{TEASERS.replace('Clutter', 'Keep') * 9}",
+    "around a story": f"{POST}<title>Why the tides turn | Sea</title><div>Clutter</div><div><h2>Why the tides turn</h2>"
+    f"<div><p>Keep {PROSE[:60]}</div><div class=a>{STORY}<figure><figcaption>Keep</figure><h3>Clutter</h3></div>"
+    f"<div class=b><p>Clutter {PROSE[:250]}</div></div>",
+    "sections after a long one": f"{POST}<h1>Keep</h1><section>{STORY * 3}</section><section>Keep {PROSE}</section>",
+    "text after a long part": f"<title>Tides</title><h1>Tides</h1><div>{STORY}</div><h2>Keep</h2><p>Keep",
+    "byline that the header gives": f'{POST}<meta name=date content=2026><p class="byline">Clutter</p>{STORY}',
+    "byline that it doesn't": f'{POST}<p class="byline">Keep</p>{STORY}',
+    "story with a thread's word": '<link rel=canonical href="/open-thread">'
+    f"<article>{STORY}</article><div id=comments><p>Clutter {PROSE}</div>",
+    "escaped markup": f"<p>{PROSE}</p><noscript>&lt;img src=Clutter {PROSE}&gt;</noscript>",
+    "notes beside the article": f"<article>{STORY}</article><div>Clutter<ol class=footnotes><li>Keep this note</div>",
+    "note of an unlucky class": f'<p>{PROSE}<sup><a href="#n">1</a></sup></p>'
+    '<footer>Clutter<div class="popup"><p><a name="n"></a>Keep this note</p></div></footer>',
+    "callout": f'<p>{PROSE}</p><aside class="aside--danger"><p aria-hidden="true">Keep</p>'
+    '<div hidden>See <a href="/x">Keep and its rules</a></div></aside>',
+    "disclaimer": f'<article><div class="entry-content">{STORY * 3}</div><div class="disclaimer">Keep</div></article>',
+    "opening with links": f'<article><h1>Keep</h1><div><p>Keep {PROSE[:90]} <a href="/a">{PROSE[:70]}</a></div>'
+    f"<div class=rest>{STORY * 3}</div></article>",
+    "nested list of links": f'{STORY}<ul><li>Keep<ul><li><a href="/a">Keep this link</a></ul></ul>',
+    "names of methods": f'{STORY}<div><div><code><a href="#a">Keep</a>()</code></div><div>Keep</div></div>',
+    "post named comment": f'<h1>Keep</h1><div class="comment-piece">{STORY}</div><div>{PROSE}</div>',
+    "heading of an unlucky class": f'<p>{PROSE}</p><h2 class="stickyNavbar">Keep</h2><p>a',
+    "menu in a header": f"<header><p>Clutter<ul>{LINKS}</ul></header><p>Keep",
+    "title in a header of links": f"<header><h1>Keep</h1><nav>{LINKS}</nav></header><p>Keep",
+    "menu that opens in a comment": f"<!-- <nav> --><div class=nav>{LINKS}</div></nav><p>Keep {PROSE}",
     "only in JSON-LD": '<div id="app"></div><script type="application/ld+json">'
     + json.dumps({"@type": "Recipe", "recipeIngredient": ["Keep"], "recipeInstructions": [{"text": f"Keep {PROSE}"}]})
     + "</script>",
@@ -629,6 +771,26 @@ def test_ids_of_wrappers_are_anchors_and_those_of_text_left_out_are_omitted():
     assert convert(html, full_page=True).anchors == {"menu": 0, "item": 0, "top": 6, "page": 6}
 
 
+def test_long_menu_keeps_its_ids_and_its_link_to_the_next_page():
+    assert convert(f'<nav id="menu">{LINKS}</nav>{ARTICLE}').omitted == {"menu"}
+    assert convert(f'<nav>{LINKS}<a rel=next href="/2">2</a></nav>{ARTICLE}').facts.next_page == "http://h/2"
+
+
+def test_full_page_loses_no_text_that_is_shown():
+    html = f"<nav>{LINKS}</nav><p>a<svg><path d=M1><text>b</text><p>c</p><textarea>d\n e</textarea><select><option>f"
+    assert convert(html, full_page=True).markdown.endswith("(http://h/19)\n\na\n\nb\n\nc\n\n```\nd\n e\n```\n\nf")
+
+
+def test_converted_page_is_freed_without_a_collection():
+    gc.collect()
+    gc.disable()
+    try:
+        convert(f"<nav>{LINKS}</nav>{ARTICLE}" + "".join(html for html, _ in MARKUP.values()))
+        assert not [each for each in gc.get_objects() if isinstance(each, searxng_mcp.Node)]
+    finally:
+        gc.enable()
+
+
 ENTRIES = {
     "terms that share a definition": (
         "<dl><dt>-S&lt;s><dt>--pick<dd>a<dd>b<dt>-s<dd>c</dl><p>d",
@@ -691,10 +853,6 @@ def test_anchors_and_entries_fall_on_their_lines_in_any_nesting():
             assert f"{page.markdown}\n"[entry.end] == "\n"
 
 
-def json_ld(*records):
-    return f'<script type="application/ld+json">{json.dumps(records)}</script>'
-
-
 def product(*offers, name="Kettle"):
     return {"@type": "Product", "name": name, "offers": [{"priceCurrency": "USD", **offer} for offer in offers]}
 
@@ -735,9 +893,6 @@ def test_price_is_stated_for_one_product_only(name):
 
 def test_json_ld_alone_gives_the_price():
     assert searxng_mcp.json_ld_facts(["{", json.dumps(product(IN_STOCK))]).price == "549.00 USD, in stock"
-
-
-POST = '<meta property="og:type" content="article">'
 
 
 @cases(
