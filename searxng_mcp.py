@@ -4155,7 +4155,7 @@ DOCUMENT_START = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
 # Shown unaltered with full_page.
 RENDERED_FORMATS: dict[str, Converter] = {
     r"""\s*+\{\s*+"(?:cells|nbformat|metadata)"\s*+:""": notebook_page,
-    r"\s*+(?:<[?!][^>]*+>\s*+)*+<(?:rss|feed|rdf:RDF)\b": feed_page,
+    r"\s*+(?:<[?!][^>]*+>[\s\]>]*+)*+<(?:rss|feed|rdf:RDF)\b": feed_page,
 }
 
 
@@ -4846,22 +4846,6 @@ RANK_DAMPING = 60  # reciprocal rank fusion's usual constant
 
 # --- Results ---
 
-# What makes a news item, an image, a video, a paper, a place or a package useful: SearXNG's name for it, and ours.
-DETAILS = {
-    "publishedDate": "published",
-    "pubdate": "published",
-    "metadata": "source",
-    "journal": "source",
-    "author": "author",
-    "authors": "author",
-    "length": "length",
-    "resolution": "size",
-    "doi": "doi",
-    "pdf_url": "pdf",
-    "address": "address",
-    "version": "version",
-    "filename": "file",
-}
 CODE_LINES = 6
 FORECASTS = 8
 
@@ -4913,7 +4897,7 @@ class Results:
 
 def plain(value: Json) -> str:
     """One line of text for a field that may hold anything."""
-    if isinstance(value, str | int | float):
+    if isinstance(value, (str, int, float)):
         return one_line(str(value))
     if isinstance(value, dict):
         value = list(value.values())
@@ -4929,25 +4913,56 @@ def pairs_text(pairs: Iterable[Json]) -> str:
     return "; ".join(f"{plain(name)}: {plain(value)}" for name, value in pairs if value)
 
 
-def hit_code(result: Json) -> str:
-    """JSON has numbered lines, and the HTML page highlighted pieces."""
-    lines = [text for _, text in result.get("codelines") or ()]
-    lines += "".join(result.get("code") or ()).splitlines()
-    return "\n".join(clip(line.rstrip(), 120) for line in lines[:CODE_LINES])
+def detail(value: Json) -> str:
+    text = plain(value)
+    return clip(text, 1000 if "://" in text else 120)
+
+
+def date_detail(value: Json) -> str:
+    return short_date(detail(value))
+
+
+def length_detail(value: Json) -> str:
+    if isinstance(value, int | float) and 0 < value < 1e7:
+        return str(timedelta(seconds=int(value))).removeprefix("0:")
+    return detail(value)
+
+
+def image_detail(value: Json) -> str:
+    url = detail(result_url(value))
+    return url if url.startswith("http") else ""
+
+
+def code_detail(pieces: Json) -> str:
+    """JSON has numbered lines, and the HTML page highlighted pieces of text."""
+    code = "".join(piece if isinstance(piece, str) else f"{piece[1]}\n" for piece in pieces)
+    return "\n".join(clip(line.rstrip(), 120) for line in code.splitlines()[:CODE_LINES])
+
+
+# What makes a news item, an image, a video, a paper, a place or a package useful: SearXNG's name, ours, and its text.
+DETAILS = (
+    ("publishedDate", "published", date_detail),
+    ("pubdate", "published", date_detail),
+    ("metadata", "source", detail),
+    ("journal", "source", detail),
+    ("author", "author", detail),
+    ("authors", "author", detail),
+    ("length", "length", length_detail),
+    ("img_src", "image", image_detail),
+    ("resolution", "size", detail),
+    ("doi", "doi", detail),
+    ("pdf_url", "pdf", detail),
+    ("address", "address", detail),
+    ("version", "version", detail),
+    ("filename", "file", detail),
+    ("codelines", "code", code_detail),
+)
 
 
 def hit_details(result: Json) -> dict[str, str]:
-    details = {name: plain(result[key]) for key, name in DETAILS.items() if result.get(key)}
-    details["published"] = short_date(details.get("published", ""))
-    length = result.get("length")
-    if isinstance(length, int | float) and 0 < length < 1e7:
-        details["length"] = str(timedelta(seconds=int(length))).removeprefix("0:")
-    image = result_url(result.get("img_src"))
-    if image.startswith("http") and "images" in f"{result.get('template')} {result.get('category')}":
-        details["image"] = image
-    for name, text in details.items():
-        details[name] = clip(text, 1000 if "://" in text else 120)
-    details["code"] = hit_code(result)
+    details = {name: write(result[key]) for key, name, write in DETAILS if result.get(key)}
+    if "images" not in f"{result.get('template')} {result.get('category')}":
+        details.pop("image", None)  # it is only a thumbnail
     return {name: text for name, text in details.items() if text}
 
 
@@ -5091,7 +5106,7 @@ HTML_RESULT = {
     "version": ".//div[@class='result_version']/span[2]",
     "filename": ".//p[starts-with(normalize-space(), 'Filename:')]",
     "kvmap": (".//tr[th[@class='col-key'] and td]", ("*", ".")),
-    "code": (".//div[@class='codelines']//pre//text()[not(parent::*[@class='linenos'])]", "."),
+    "codelines": (".//div[@class='codelines']//pre//text()[not(parent::*[@class='linenos'])]", "."),
 }
 HTML_ANSWER = {
     "answer": "span[not(@class)]",

@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tarfile
 import time
+import tracemalloc
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
@@ -1291,6 +1292,7 @@ def test_following_the_hints_yields_every_match():
         (b"  # comment\n<b>x</b>", "text/x-python", "  # comment\n<b>x</b>"),
         (b"a\0b", "text/plain", "a\0b"),
         (b"# A\r\rb", "text/markdown", "# A\n\nb"),
+        ("Seen\U000e0041\U000e0042".encode(), "text/markdown", "Seen"),
         (b"---\ntitle: T\n---\n\n# Offered", "text/markdown", "# Offered"),
     ],
 )
@@ -1422,6 +1424,15 @@ async def test_notebooks_and_feeds_are_rendered_unless_the_full_page_is_wanted(w
     world.site.serve("/", body, kind=kind)
     assert body_of(await call.ok("read_url", url="http://site.example/")) == expected
     assert body_of(await call.ok("read_url", url="http://site.example/", full_page=True)) == body
+
+
+async def test_feed_cannot_include_a_file(world, call, tmp_path):
+    (tmp_path / "file").write_text("hunter2")
+    entity = f'<!DOCTYPE rss [<!ENTITY file SYSTEM "{(tmp_path / "file").as_uri()}">]>'
+    world.site.serve("/", f"{entity}<rss><channel><item><title>Seeds &file;", kind="text/xml")
+    text = await call.ok("read_url", url="http://site.example/")
+    assert "## Seeds" in text
+    assert "hunter2" not in text
 
 
 async def test_small_download_cannot_grow_without_bound(world, call):
@@ -1599,6 +1610,26 @@ async def test_allowed_network_is_read_and_only_locally(world):
     async with world.client(SEARXNG_MCP_READERS="", SEARXNG_MCP_ALLOW_NETWORKS="127.0.0.0/8") as call:
         assert "Reader: local" in await call.ok("read_url", url=f"127.0.0.1:{world.api.port}")
     assert world.markdown_new.requests == world.jina.requests == []
+
+
+@cases("networks", ["", f"{PUBLIC}/32"])
+async def test_public_host_in_an_allowed_network_is_ours_and_stays_local(world, networks):
+    world.site.serve("/", ARTICLE)
+    world.markdown_new.serve("/", {"success": True, "content": STORY})
+    async with world.client(SEARXNG_MCP_READERS="", SEARXNG_MCP_ALLOW_NETWORKS=networks) as call:
+        await call.ok("read_url", url="http://site.example/")
+    assert len(world.markdown_new.requests) == (not networks)
+
+
+async def test_bomb_is_not_inflated_past_the_limit(world):
+    world.site.serve("/", gzip.compress(bytes(60_000_000)), content_encoding="gzip")
+    async with world.client(SEARXNG_MAX_CONTENT_BYTES="100000") as call:
+        tracemalloc.start()
+        text = await call.error("read_url", url="http://site.example/")
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert "over the limit" in text
+    assert peak < 20_000_000
 
 
 @cases(
@@ -1812,7 +1843,7 @@ async def test_results_are_ranked_with_what_makes_them_useful(world, call):
         "Answer: Old style | Gezeiten | 11 °C\nInfobox: Tide: Sea. Period: 12 h http://w.example/\n"
         "Did you mean: tide\nRelated: neap",
         "1. Title 2\nhttp://site.example/2\nSnippet\n(2026-03-04; alpha, beta; score 4)\nsource: Courier",
-        "2. Title 1\nhttp://site.example/1\nSnippet\n(alpha; score 0.5)\nsize: 8 x 6; image: https://i.example/a.png",
+        "2. Title 1\nhttp://site.example/1\nSnippet\n(alpha; score 0.5)\nimage: https://i.example/a.png; size: 8 x 6",
         "3. Title 3\nhttp://site.example/3\nSnippet\n(alpha; score 0.4)\nauthor: Ann; length: 04:05",
         "4. Title 4\nhttp://site.example/4\nSnippet\n(alpha; score 0.3)\nauthor: A, B; doi: 10.5/1; pdf: http://p.example/1",
         "5. (no title)\nport: Hull\n(table)",
@@ -2151,6 +2182,15 @@ async def test_stale_copy_is_renewed_and_runs_on_if_that_fails(world, tmp_path):
     world.api.serve("/source", archive({"top/searx/webapp.py": "raise SystemExit", "top/requirements.txt": ""}))
     await search()
     assert (len(world.api.requests), len(list(tmp_path.glob("cache/*/*/*")))) == (3, 2)
+
+
+@cases("is_up", [True, False])
+async def test_embedded_searxng_as_a_fallback_is_not_started_unasked(world, tmp_path, is_up):
+    (tmp_path / "uv").touch(0o755)
+    world.searxng.serve("/search", results(hit(1)), 200 if is_up else 502)
+    settings = {"SEARXNG_URL": f"{world.searxng.url},embedded", "SEARXNG_MCP_SOURCE": world.api.url}
+    await shell(world, "search", "tides", **embedded_settings(tmp_path) | settings, PATH=str(tmp_path))
+    assert len(world.api.requests) == (not is_up)
 
 
 def archive(files):
@@ -2928,6 +2968,7 @@ async def test_http_checks_host_origin_and_token(world):
     expected = [
         ({}, 401),
         ({"Authorization": "Bearer é".encode()}, 401),
+        ({"Authorization": "Basic t"}, 401),
         (good, 200),
         (good | {"Host": "localhost"}, 200),
         (good | {"Host": "mcp.example:443"} | page, 200),
