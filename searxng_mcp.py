@@ -3295,7 +3295,7 @@ def title_tests(name: str) -> Iterator[Callable[[str], object]]:
     for pattern in EXACT_TITLES if is_symbolic else EXACT_TITLES + LOOSE_TITLES:
         yield re.compile(pattern.format(name=escaped)).match
     if is_symbolic:
-        yield lambda title: name in title.split()
+        yield lambda title: name in re.split(r"[ (),]", title)
     else:
         words = folded(name) if name.isascii() else folded(name).strip()  # other scripts have no spaces
         joined = slug(name)
@@ -3333,11 +3333,11 @@ def find_sections(document: Document, name: str) -> list[Section]:
 
 
 def section_part(document: Document, section: Section, start: int) -> Part:
-    end = section.end
-    following = last_begun(document.headings, end)
-    if section.level and following and document.is_bare(section.start, end):  # it shares the text of the next
-        end = following.end
-    return Part(document, start, end)
+    """A title with no text of its own has the text that follows it."""
+    following = last_begun(document.headings, section.end)
+    if following and following.start >= section.start and document.is_bare(section.start, section.end):
+        return Part(document, start, following.end)
+    return Part(document, start, section.end)
 
 
 def select_section(document: Document, request: ReadRequest) -> tuple[Part, str]:
@@ -3346,8 +3346,8 @@ def select_section(document: Document, request: ReadRequest) -> tuple[Part, str]
     around = (each for each in found if each.start <= request.offset < each.end)
     section = next(around, found[0])
     note = f"Section: {clip(section.title, 50)}"
-    if others := [str(each.start) for each in found if each is not section]:
-        note += f" (one of {len(found)}; for others add offset={', '.join(others[:4])})"
+    if others := [str(each.start) for each in found if not section.start <= each.start < section.end]:
+        note += f" (one of {len(others) + 1}; for others add offset={', '.join(others[:4])})"
     return section_part(document, section, section.start), note
 
 
@@ -3384,6 +3384,8 @@ def select_fragment(document: Document, fragment: str) -> tuple[Part, str]:
     if start is None or start >= page.end:
         name = clip(literal(fragment), 40)
         return page, f"#{name} names nothing here, so this is the whole page; try find or section."
+    first_text = page.end - len(document.text[start:].lstrip())
+    start = document.text.rfind("\n", 0, first_text) + 1  # of that line
     around = filter(None, (document.entry_at(start), last_begun(document.headings, start)))
     section = max(around, key=start_of, default=Section("the top", start, page.end))
     note = f"Section: {clip(section.title, 50)} (from the URL's #fragment; drop it for the whole page)"
@@ -3533,6 +3535,9 @@ def context_of(match: Part) -> Part:
         end = text.find("\n", match.end + AFTER_CHARS, match.end + CONTEXT_CHARS // 2)
     if end < match.end:
         end = match.end + CONTEXT_CHARS // 4
+    heading = last_begun(document.headings, end - 1)
+    if heading and heading.start >= match.end:  # what follows is about something else
+        end = heading.start
     return Part(document, start, end)
 
 
@@ -3584,13 +3589,16 @@ def page_header(page: Page, note: str, budget: int) -> str:
         return text and f"{label}: {clip(literal(text[: most + 1]), most)}"
 
     facts = page.facts
+    next_page = link_target(facts.next_page)
+    if len(next_page) > budget // 4:  # half an address is of no use
+        next_page = "raise max_chars"
     byline = [f"Reader: {page.reader}", stated("Author", facts.author), stated("Published", facts.published)]
     lines = [
         stated("Title", facts.title or "(none)", 200),
         f"URL: {page.url}",
         join_filled(" | ", *byline),
         stated("Price", facts.price),
-        facts.next_page and f"Next page: {link_target(facts.next_page)}",
+        next_page and f"Next page: {next_page}",
         stated("Warning", page.warning, 300),
         note,
     ]
@@ -3618,7 +3626,7 @@ def show_page(page: Page, request: ReadRequest, budget: int, frame: str = "{}") 
     part, note = select_part(page.document, request)
     if request.find and request.query:
         note = join_filled("\n", note, "query is ignored, as find is given.")
-    header = page_header(page, note, budget * 2 // 5) + "\n\n"
+    header = page_header(page, note, budget // 2) + "\n\n"
     budget -= len(header + frame.format(""))
     return header + frame.format(clip(page_body(part, request, budget), budget))
 
@@ -3664,7 +3672,7 @@ FEW_LOST_CHARACTERS = 3  # or one in 500; up to here a page in the wrong charset
 HTML_START = re.compile(r"\s*+(?:<\?xml[^>]*+>\s*+)?<(?:!doctype html|html|head|body)", re.I)
 MARKDOWN_PATH = re.compile(r"\.(?:md|markdown|mdx)$", re.I)
 DOCUMENT_PATH = re.compile(r"\.(?:docx?|xlsx?|pptx?|od[tsp]|rtf|epub)$", re.I)
-TAG_CHARACTERS = re.compile("[\U000e0000-\U000e007f]+")  # text that models read and people don't see
+UNSEEN_CHARACTERS = re.compile("[\0\U000e0000-\U000e007f]+")  # text that models read and people don't see
 
 
 def web_charset(label: str) -> str:
@@ -3860,7 +3868,7 @@ UNCONVERTED = re.compile(r"""%PDF-|.{0,99}\ufffd.{0,9}\ufffd|<\?xml|<rss|<feed|[
 
 
 def cleaned(markdown: str) -> str:
-    return TAG_CHARACTERS.sub("", re.sub(r"\r\n?", "\n", markdown)).strip("\n")
+    return UNSEEN_CHARACTERS.sub("", re.sub(r"\r\n?", "\n", markdown)).strip("\n")
 
 
 def most_chars(download: Download) -> int:
@@ -3984,6 +3992,7 @@ def offered_page(download: Download) -> Page:
 # --- Documents, notebooks and feeds ---
 
 SECTION_NUMBER = re.compile(r"^(?:Appendix |Chapter )?(?:(?:[A-Z]|\d+)(?:\.\d+)*+\.? ){1,2}")
+EMPTY_ANCHOR = re.compile(r'<a (?:id|name)="(?P<name>[^"<>]++)"></a>')
 FEED_ENTRIES = "(* | channel/*)[local-name()='item' or local-name()='entry']"
 MAX_FEED_ENTRIES = 5_000  # each is a conversion of its own
 
@@ -3996,19 +4005,20 @@ def optional_module(name: str, kind: str, extra: str, package: str) -> Any:
         raise Failure(f"this is {kind}, which needs the {extra} extra: {advice}") from None
 
 
-def unnumbered(title: str) -> str:
-    """Bookmarks often leave out the number of their section."""
-    return slug(SECTION_NUMBER.sub("", title))
+def title_key(line: str) -> tuple[str, bool, bool]:
+    """Bookmarks often leave out their section's number. A sentence's last word on a line of its own is no title."""
+    title = SECTION_NUMBER.sub("", line.strip())
+    return slug(title), title[:1].islower(), title.endswith(".")
 
 
 def with_bookmarks(text: str, bookmarks: list[tuple[int, str]]) -> str:
     """A page's text, with each bookmark as a heading in place of the line that it names, or else at the top."""
     lines = text.replace("\ufffe", "").splitlines()  # PDFium puts U+FFFE where it joined a word across two lines
-    waiting = {unnumbered(title): (level, title) for level, title in bookmarks}
+    waiting = {title_key(title): (level, title) for level, title in bookmarks}
     written = []
     for line in lines:
-        if waiting and unnumbered(line) in waiting:
-            level, _ = waiting.pop(unnumbered(line))
+        if waiting and title_key(line) in waiting:
+            level, _ = waiting.pop(title_key(line))
             written.append(heading_line(level, line))
         elif line.strip():
             written.append(literal(line))
@@ -4059,6 +4069,15 @@ def pdf_page(download: Download) -> Page:
     return download.page(pdf_document(texts, bookmarks), facts)
 
 
+def anchored(markdown: str) -> Document:
+    """Markdown marks a place that links point to with an empty element of HTML."""
+    marked = Document(markdown).rewritten(EMPTY_ANCHOR, lambda match: f"{FILLER}{match['name']}{FILLER}")
+    pieces = marked.split(FILLER)
+    texts, names = pieces[::2], pieces[1::2]
+    anchors = dict(zip(names, accumulate(map(len, texts)), strict=False))
+    return Document("".join(texts), anchors=anchors)
+
+
 def office_page(download: Download) -> Page:
     anydoc = optional_module("anydoc", "an office document or e-book", "documents", "firecrawl-anydoc")
     try:
@@ -4068,7 +4087,7 @@ def office_page(download: Download) -> Page:
         raise Failure(f"this is a binary file, and no document that can be read ({cause})") from None
     if not markdown.strip():
         raise Failure("the document has no text")
-    return download.page(Document(cleaned(markdown)), Facts())
+    return download.page(anchored(cleaned(markdown)), Facts())
 
 
 def cell_text(value: Json) -> str:
@@ -5778,7 +5797,7 @@ def readme_page(download: Download) -> Page:
 
     markdown = with_absolute_links(cleaned(download.text()), locate)
     repository = download.url.removeprefix("https://github.com/")
-    return require_content(download.page(Document(markdown), Facts(repository)))
+    return require_content(download.page(anchored(markdown), Facts(repository)))
 
 
 async def read_github_readme(errand: Errand, repository: str) -> Page:

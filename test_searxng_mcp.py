@@ -1160,6 +1160,7 @@ GUIDE = f"""<h1>Guide</h1><p>{PROSE}<aside><a name=menu></a></aside>
 <h2><a name="ü"></a>Objects</h2>
 <dl><dt id="sys.__hook__">sys.__hook__<dd>Saved.<dt id="sys.hook">sys.hook(x)<dd>Called.</dl>
 <dl><dt id="dt.dt.time">dt.time()<dd>The method.<dt id="dt.time">class dt.time(hour)<dd>The class.</dl>
+<h2>Flags</h2><dl><dt id=fake>--fake<dd></dl><p>Pretends.
 <h2>Options</h2>
 <dl><dt>-s<dd>Be silent.<dt>-S&lt;string&gt;<dd>Seek a string.<dt>-X &lt;option&gt;<dt>--extra=&lt;option&gt;
 <dd><p>Pass it on.<p>{PROSE}<dt>-z<dd>Zero.</dl>
@@ -1178,6 +1179,7 @@ GUIDE = f"""<h1>Guide</h1><p>{PROSE}<aside><a name=menu></a></aside>
         ("c1", "", "A reader wrote.", "twice a day."),
         ("", "sys.hook", "### sys.hook(x)", "Called."),
         ("", "dt.time", "### class dt.time", "The class."),
+        ("fake", "", "### --fake", "Pretends."),
         ("", "-S", "**-S", "Seek a string."),
         ("", "-s", "**-s", "Be silent."),
         ("", "--extra", "**-X", "twice a day."),
@@ -1256,6 +1258,10 @@ async def test_match_comes_with_its_line_and_its_header_row(world, call):
     text = await call.ok("read_urls", urls=["http://site.example/a.csv", "http://site.example/"], find="77")
     assert re.search(r"\[… line 79 \| offset=\d+\]\nname,depth\nport77,77\n\n\[2 of 2 matches.\]", text)
     assert re.search(r"\[… Ports \| offset=\d+\]\n\| name \| depth \|\n\| --- \| --- \|\n\| b \| 77 \|\n", text)
+
+
+def test_context_of_a_match_stops_at_the_next_heading():
+    assert "2.6" not in view("## 2.7\n\nFixes zlib.\n\n## 2.6\n\nOld.", find="zlib")
 
 
 def test_following_the_hints_yields_every_match():
@@ -1367,10 +1373,10 @@ async def test_page_about_errors_is_a_page(world, call, html):
 
 async def test_bookmarks_are_headings_and_pages_stay_visible(world, tiers):
     lines = ") Tj 0 -14 Td (".join
-    pages = lines(["Paths", "Keep clear."]), lines(["Or else.", "2.1 Fires", "On Saturdays."])
+    pages = lines(["Paths", "Keep clear."]), lines(["Or else", "fires.", "2.1 Fires", "On Saturdays."])
     world.site.serve("/rules.pdf", pdf(*pages, bookmarks=[("Paths", 0), ("Fires", 1)]), kind="application/pdf")
     url = "http://site.example/rules.pdf"
-    paths = "# Paths\n\nKeep clear.\n\n[Page 2]\n\nOr else."
+    paths = "# Paths\n\nKeep clear.\n\n[Page 2]\n\nOr else\nfires."
     assert body_of(await tiers.ok("read_url", url=url)) == f"[Page 1]\n\n{paths}\n\n# 2.1 Fires\n\nOn Saturdays."
     assert body_of(await tiers.ok("read_url", url=url, section="Paths")) == paths
     assert body_of(await tiers.ok("read_url", url=f"{url}#page=1")) == "[Page 1]\n\n# Paths\n\nKeep clear."
@@ -2388,6 +2394,12 @@ async def test_readme_links_are_absolute_and_a_comment_can_be_linked(world, call
     world.api.serve("/repos/o/r/issues/1/comments", [comment(day, html_url=f"x#issuecomment-{day}") for day in (2, 3)])
     text = await call.ok("read_url", url="github.com/o/r/issues/1#issuecomment-2")
     assert body_of(text) == "## Comment by ann, 2026-01-02\n\nText 2"
+
+
+async def test_anchors_in_markdown_can_be_linked_and_are_not_shown(world, call):
+    world.api.serve("/repos/o/r/readme", '# A\n\n<a id="x"></a>\n\n## B\n\nOne<a name="y"></a> two.\n\n## C')
+    assert body_of(await call.ok("read_url", url="https://github.com/o/r#x")) == "## B\n\nOne two."
+    assert body_of(await call.ok("read_url", url="https://github.com/o/r#y")) == "One two."
 
 
 async def test_private_file_is_read_with_the_token_and_an_lfs_pointer_is_followed(world):
