@@ -81,6 +81,7 @@ from typing import (
     Any,
     Concatenate,
     Generic,
+    Literal,
     ParamSpec,
     Self,
     TypeVar,
@@ -3261,7 +3262,7 @@ def merged(parts: Iterable[Part]) -> list[Part]:
 # ---------------------------------------------------------------------------------------------------------------------
 # Page views
 #
-# For later sections: show_page, show_passages.
+# For later sections: show_page, show_passages, has_place, slug.
 # ---------------------------------------------------------------------------------------------------------------------
 
 MORE_MATCHES = "\n\n[More matches: raise max_chars.]"
@@ -3390,6 +3391,15 @@ def select_fragment(document: Document, fragment: str) -> tuple[Part, str]:
     section = max(around, key=start_of, default=Section("the top", start, page.end))
     note = f"Section: {clip(section.title, 50)} (from the URL's #fragment; drop it for the whole page)"
     return section_part(document, section, start), note
+
+
+def has_place(document: Document, request: ReadRequest) -> bool:
+    """Whether the section or the fragment that is asked for, if any, is there."""
+    if request.fragment:
+        return document.is_file or anchor_offset(document, request.fragment) is not None
+    with suppress(Failure):
+        return not request.section or bool(find_sections(document, request.section))
+    return False
 
 
 def select_paragraphs(part: Part, paragraph_range: str) -> Part:
@@ -3550,11 +3560,12 @@ def with_line_numbers(part: Part) -> str:
 
 
 def matches_in(part: Part, original: Document, needle: str) -> list[int]:
-    """Where the text is as people see it, or else as it is written, like the target of a link."""
-    for text in (original.rewritten(UNSEEN_MARKUP, mask_markup), original.text):
-        if places := places_of(needle, text[part.start : part.end]):
-            return [part.start + place for place in places]
-    return []
+    """Where the text is as people see it. In a file, or failing that, also as it is written, like a link's target."""
+    seen = original.rewritten(UNSEEN_MARKUP, mask_markup)
+    places = set(places_of(needle, seen[part.start : part.end]))
+    if original.is_markdown and (original.is_file or not places):
+        places.update(places_of(needle, original.text[part.start : part.end]))
+    return sorted(part.start + place for place in places)
 
 
 def matches_view(part: Part, original: Document, needle: str, budget: int) -> str:
@@ -3669,8 +3680,13 @@ MARKUP_CHARSET = re.compile(
     re.I | re.S | re.X,
 )
 FEW_LOST_CHARACTERS = 3  # or one in 500; up to here a page in the wrong charset can still be read
-HTML_START = re.compile(r"\s*+(?:<\?xml[^>]*+>\s*+)?<(?:!doctype html|html|head|body)", re.I)
+HTML_START = re.compile(r"\s*+(?:<(?:\?xml|!--)[^>]*+>\s*+)*+<(?:!doctype html|html|head|body)", re.I)
 MARKDOWN_PATH = re.compile(r"\.(?:md|markdown|mdx)$", re.I)
+TEXT_PATH = re.compile(
+    r"\.(?:c|cc|cfg|cjs|conf|cpp|cs|css|csv|diff|go|h|hpp|ini|ipynb|java|js|json|jsonl|jsx|kt|lock|log|lua|markdown|md"
+    r"|mdx|mjs|nix|patch|py|pyi|rb|rs|rst|sh|sql|swift|tex|toml|ts|tsv|tsx|txt|xml|yaml|yml|zig)$",
+    re.I,
+)
 DOCUMENT_PATH = re.compile(r"\.(?:docx?|xlsx?|pptx?|od[tsp]|rtf|epub)$", re.I)
 UNSEEN_CHARACTERS = re.compile("[\0\U000e0000-\U000e007f]+")  # text that models read and people don't see
 
@@ -3738,6 +3754,7 @@ class StandIn:
         return bool(re.fullmatch(rf"\W*+(?:{self.title})\W*", title, re.I))
 
 
+SHELL_CHARS = 40
 STAND_INS = (
     StandIn(
         "a browser check",
@@ -3756,7 +3773,7 @@ STAND_INS = (
         r"loading(?:\W+please wait)?|please wait|redirecting|wird geladen|chargement|cargando|загрузка|加载中",
         r"(?:please|need to|must) (?:enable|turn on) javascript|without javascript enabled"
         r"|javascript (?:is (?:required|disabled|not available)|must be enabled)",
-        most_chars=40,  # guides to loading have this title too
+        most_chars=SHELL_CHARS,  # guides to loading have this title too
     ),
 )
 PHRASE_CHARS = 400  # a longer page only mentions the phrase
@@ -3833,7 +3850,7 @@ def text_page(download: Download) -> Page:
     text = download.text()
     if not text.strip():
         raise Failure("the page is blank")
-    if MARKDOWN_PATH.search(download.file_name):
+    if "markdown" in download.content_type or MARKDOWN_PATH.search(download.file_name):
         document = Document(re.sub(r"\r(?!\n)", "\n", text), is_file=True)
     else:
         is_table = re.search(r"\.[ct]sv$|csv|tab-separated", f"{download.content_type} {download.file_name}", re.I)
@@ -3864,7 +3881,8 @@ DOUBTED_PROSE_CHARS = 1_000
 DOUBTED_LINK_SHARE = 0.13
 # An outside reader doesn't tell the status, and being wrong about its page only starts the next tier.
 OUTSIDE_LENIENCY = 6
-UNCONVERTED = re.compile(r"""%PDF-|.{0,99}\ufffd.{0,9}\ufffd|<\?xml|<rss|<feed|[\[{]\s*+["{]|# .*+\s++## Metadata\n""")
+RAW_BYTES = re.compile(r"%PDF-|.{0,99}(?:[\x01-\x06]|\ufffd.{0,9}\ufffd)")
+UNCONVERTED = re.compile(r"""<\?xml|<rss|<feed|[\[{]\s*+["{]|# .*+\s++## Metadata\n""")
 
 
 def cleaned(markdown: str) -> str:
@@ -3891,7 +3909,8 @@ def take_json_ld(markdown: str) -> tuple[str, Facts]:
     """Cloudflare's converter ends a page with a fence that holds its JSON-LD, one script to a line."""
     before, opening, rest = markdown.rpartition("```json\n")
     code, _, after = rest.partition("\n```")
-    if not opening or after.strip() or not re.search(r'"@(?:context|type|graph)"', code):
+    is_example = after.strip() or before.rstrip().endswith(":")
+    if not opening or is_example or not re.search(r'schema\.org|"@type": ?"[A-Z]\w+"', code):
         return markdown, Facts()
     scripts = [code] if parse_json(code) else code.splitlines()
     return before, json_ld_facts(scripts)
@@ -3903,17 +3922,17 @@ def first_stated(*sources: Facts) -> Facts:
 
 
 def with_absolute_links(markdown: str, locate: Callable[[str], str]) -> str:
-    """`locate` gives the URL for a link's target. Where it gives none, only the label stays."""
+    """`locate` gives the URL for a link's target. Of a link that leads to no other page, only the label stays."""
 
     def inline(match: re.Match[str]) -> str:
-        if not re.search(r"[^\w ,+]|\w{3}", match["target"] or ""):  # no link, or a formula like E[X](t)
+        follows_word = match.string[match.start() - 1 : match.start()].isalnum()
+        if not match["target"] or (follows_word and mask_link(match) == match[0]):  # as in handlers[name](event)
             return match[0]
         label = INLINE_MARKUP.sub(inline, match["label"])
-        target = match["target"].partition(' "')[0].strip(" <>")
-        url = "" if target.startswith("#") else locate(target)
-        if url:
-            return f"{match['opening']}{label}]({link_target(url)})"
-        return label if match["opening"] == "[" else ""
+        target = re.split(" [\"']", match["target"])[0].strip(" <>")
+        if re.match("#|javascript:|data:", target, re.I):
+            return label if match["opening"] == "[" else ""
+        return f"{match['opening']}{label}]({link_target(locate(target) or target)})"
 
     def definition(match: re.Match[str]) -> str:
         return match["name"] + (locate(match["target"]) or match["target"])
@@ -3937,8 +3956,10 @@ def linked_next_page(markdown: str, url: str) -> str:
 
 
 def is_bare_link(line: str) -> bool:
-    """Whether a line has links, and no words beside them."""
-    return "](" in line and not re.search(r"[^\W\d_]", INLINE_MARKUP.sub(without_label, line))
+    """Whether a line has links, and no words beside them. A table's row is data."""
+    if "](" not in line or line.startswith("|"):
+        return False
+    return not re.search(r"[^\W\d_]", INLINE_MARKUP.sub(without_label, line))
 
 
 def without_label(match: re.Match[str]) -> str:
@@ -3956,11 +3977,14 @@ def without_link_runs(markdown: str) -> str:
     kept = [at for at, line in enumerate(lines) if is_text(line)]
     if not kept:
         return markdown.strip()
-    return "\n".join(lines[kept[0] : kept[-1] + 1])
+    last = lines[kept[-1]]
+    leads_to_links = last.startswith("#") or last.rstrip().endswith(":")
+    end = len(lines) if leads_to_links else kept[-1] + 1
+    return "\n".join(lines[kept[0] : end]).rstrip()
 
 
 def doubt_about(markdown: str) -> str:
-    if UNCONVERTED.match(markdown) or is_binary(markdown[:2000]):
+    if RAW_BYTES.match(markdown) or UNCONVERTED.match(markdown):
         return "it gave a file that is better converted here"
     bare_links = filter(is_bare_link, markdown.splitlines())
     if sum(map(len, bare_links)) > len(markdown) * DOUBTED_LINK_SHARE:
@@ -4115,30 +4139,41 @@ def cell_blocks(cell: Json, language: str) -> Iterator[str]:
 def notebook_page(download: Download) -> Page:
     notebook = parse_json(download.text())
     try:
+        cells = notebook["nbformat"] and notebook["cells"]
         language = re.sub(r"[^\w+#]", "", notebook["metadata"].get("language_info", {}).get("name", ""))
-        blocks = [block for cell in notebook["cells"] for block in cell_blocks(cell, language)]
+        blocks = [block for cell in cells for block in cell_blocks(cell, language)]
     except (AttributeError, LookupError, TypeError):  # JSON of some other kind
         return text_page(download)
     return download.page(Document(join_filled("\n\n", *blocks) or "The notebook is empty."), Facts())
 
 
-def feed_field(element: Any, *names: str) -> str:
-    """The text of the first of these children that has any, whatever their namespace."""
-    for name in names:
-        for child in element.iterfind("{*}" + name):
-            if text := "".join(child.itertext()).strip():
-                return text
-    return ""
+def feed_field(element: Any, *names: str) -> Any:
+    """The first of these children that has any text, whatever their namespace, or else an empty element."""
+    children = (child for name in names for child in element.iterfind("{*}" + name))
+    return next(filter(feed_text, children), etree.Element("none"))
+
+
+def feed_text(element: Any) -> str:
+    return "".join(element.itertext()).strip()
+
+
+def feed_html(element: Any) -> str:
+    """RSS holds HTML. Atom says what it holds, and by default that is text."""
+    kind = element.get("type", "text" if "Atom" in element.tag else "html")
+    if kind == "xhtml":
+        return etree.tostring(element, encoding="unicode", with_tail=False)
+    return escape_html(feed_text(element)) if kind == "text" else feed_text(element)
 
 
 def feed_entry(entry: Any, url: str) -> str:
     links = entry.xpath("*[local-name()='link'][not(@rel) or @rel='alternate']/@href")
-    link = absolute(url, links[0] if links else feed_field(entry, "link"))
-    date = feed_field(entry, "pubDate", "published", "updated", "date")
+    link = absolute(url, links[0] if links else feed_text(feed_field(entry, "link")))
+    date = feed_text(feed_field(entry, "pubDate", "published", "updated", "date"))
     about = join_filled(", ", literal(short_date(date)), link_target(link))
-    body = convert_html(feed_field(entry, "encoded", "content", "description", "summary"), link, full_page=True)
-    title = literal(unescape(feed_field(entry, "title")[:500]))
-    return join_filled("\n\n", f"## {title or '(no title)'}", about, nested(body.markdown))
+    html = feed_html(feed_field(entry, "encoded", "content", "description", "summary"))
+    body = convert_html(html, link, full_page=True).markdown
+    title = literal(unescape(feed_text(feed_field(entry, "title"))[:500]))
+    return join_filled("\n\n", f"## {title or '(no title)'}", about, nested(body))
 
 
 def feed_page(download: Download) -> Page:
@@ -4152,7 +4187,7 @@ def feed_page(download: Download) -> Page:
     if len(texts) < len(entries):
         texts.append(f"[Cut: only the first {len(texts):,} of {len(entries):,} entries are here.]")
     document = Document("\n\n".join(texts))
-    facts = Facts(feed_field(root, "title", "channel/{*}title"))
+    facts = Facts(feed_text(feed_field(root, "title", "channel/{*}title")))
     return download.page(document, facts, warning=require_legible(download, document))
 
 
@@ -4192,7 +4227,8 @@ def converter_for(download: Download) -> Converter:
             return text_page if download.full_page else converter
     if "html" in label or (HTML_START.match(start) and not re.search("text/|xml$", label)):
         return html_page
-    return offered_page if "markdown" in label and not MARKDOWN_PATH.search(download.file_name) else text_page
+    is_file = download.full_page or TEXT_PATH.search(download.file_name)
+    return offered_page if "markdown" in label and not is_file else text_page
 
 
 def effort(download: Download, converter: Converter) -> float:
@@ -4207,10 +4243,11 @@ def effort(download: Download, converter: Converter) -> float:
 # ---------------------------------------------------------------------------------------------------------------------
 # Scheduling
 #
-# For later sections: first_to_succeed, successes, outcome_of, deadline, Job, Store, Cache, Workers.
+# For later sections: first_to_succeed, successes, outcome_of, deadline, Job, Store, Rests, Cache, Child, Workers.
 # ---------------------------------------------------------------------------------------------------------------------
 
 MAX_CACHE_BYTES = 64_000_000
+MAX_REST_SECONDS = 86_400
 LARGE_BYTES = 2_000_000  # up to here a conversion is over before anyone would want to stop it
 WORKER_IDLE_SECONDS = 20
 WORKER_BYTES = 1_000_000_000  # the memory that a worker may take, or 40 times the largest download if that is more
@@ -4344,6 +4381,22 @@ class Store:
         while self.room < 0 and len(self.entries) > 1:  # the newest stays, so that it can be paged
             _, oldest = self.entries.popitem(last=False)
             self.room += oldest.size
+
+
+class Rests:
+    """The services and sites that are being left alone, and why."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.causes = Store(clock, 10_000)
+
+    def begin(self, name: str, cause: Unavailable) -> None:
+        self.causes.put(name, copy.copy(cause), min(cause.rest_seconds, MAX_REST_SECONDS))
+
+    def require_none(self, name: str) -> None:
+        if cause := self.causes.get(name):
+            left = math.ceil(self.causes.seconds_left(name))
+            kind = Conclusive if isinstance(cause, Conclusive) else Failure
+            raise kind(f"not asked for another {left:,} s after this: {cause}")
 
 
 class Cache:
@@ -4510,15 +4563,11 @@ class Workers:
 # ---------------------------------------------------------------------------------------------------------------------
 
 MAX_REDIRECTS = 10
+READS_PER_HOST = 6  # at a time, as browsers do it
 # Ranges that some Python versions call global. IPv6 outside 2000::/3 is refused as well.
 SPECIAL_NETWORKS = ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")
 PRIVATE_NAME = re.compile(r"^[^.]*\.?$|\.(?:localhost|local|internal|lan|home|corp|intranet|arpa|onion|\d+|0x\w*)\.?$")
 BINARY_TYPE = re.compile(r"(?:image|audio|video|font|model)/|application/[\w.-]*(?:zip|tar|rar|7z|xz|zstd|wasm)\b")
-TEXT_PATH = re.compile(
-    r"\.(?:c|cc|cfg|cjs|conf|cpp|cs|css|csv|diff|go|h|hpp|ini|ipynb|java|js|json|jsonl|jsx|kt|lock|log|lua|markdown|md"
-    r"|mjs|nix|patch|py|pyi|rb|rs|rst|sh|sql|swift|tex|toml|ts|tsv|tsx|txt|xml|yaml|yml|zig)$",
-    re.I,
-)
 TRACKING = re.compile(r"(?<=[?&])(?:utm_\w+|fbclid|gclid|msclkid|mc_[ce]id|srsltid|igshid|yclid|ref_src)=[^&#]*+&?")
 UNKNOWN_ISSUER = (2, 18, 19, 20, 21)  # OpenSSL's codes for a chain that leads to no root that we have
 NO_CONNECTION = (httpcore.ConnectError, httpcore.ConnectTimeout, httpcore.ProxyError)
@@ -4608,8 +4657,9 @@ class Response:
     def wait_seconds(self, default: float) -> float:
         """How long the server asks to be left alone."""
         wait = self.headers.get("retry-after", "")
-        if date := parsedate_tz(wait):
-            return mktime_tz(date) - time.time()
+        with suppress(OverflowError, ValueError):
+            if date := parsedate_tz(wait):
+                return mktime_tz(date) - time.time()
         return number(wait, int(default))
 
 
@@ -4702,6 +4752,8 @@ class Web:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.guard = Guard(config)
+        self.rests = Rests(config.clock)
+        self.turns: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
         self.pools: dict[Route, httpcore.AsyncConnectionPool] = {}
         # Pages share one limit and each service has its own, so that one that hangs cannot starve the rest.
         self.slots: dict[bytes, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, config.max_parallel))
@@ -4714,6 +4766,10 @@ class Web:
             return httpx.create_ssl_context(trust_env=False)
         except OSError:
             raise Failure("SSL_CERT_FILE or REQUESTS_CA_BUNDLE must name a file of PEM certificates") from None
+
+    def turn(self, reader: str, url: httpx.URL) -> asyncio.Semaphore:
+        """Limits one reader's work on one host, so that a host that hangs holds up no other."""
+        return self.turns.setdefault((reader, url.netloc), asyncio.Semaphore(READS_PER_HOST))
 
     def route(self, url: httpx.URL, *, trusted: bool) -> Route:
         proxy = self.config.https_proxy if url.scheme == "https" else self.config.http_proxy
@@ -4818,7 +4874,9 @@ class Chain:
             headers = {name: value for name, value in self.headers.items() if is_home or name != "Authorization"}
             if self.cookies and (cookie := httpx.Request("GET", self.url, cookies=self.cookies).headers.get("cookie")):
                 headers["Cookie"] = cookie
-            response = await self.web.send(self.url, headers, trusted=self.is_trusted and is_home)
+            async with self.web.turn("chain", self.url):
+                self.web.rests.require_none(self.url.netloc.decode())
+                response = await self.web.send(self.url, headers, trusted=self.is_trusted and is_home)
             if response.status not in (301, 302, 303, 307, 308) or "location" not in response.headers:
                 return response
             self.redirect(response, response.headers["location"])
@@ -5333,14 +5391,17 @@ class Instance:
         if not re.match(r"[a-z]+ ", request.query):
             return answered
         query = request.query[0].upper() + request.query[1:]
-        results = await self.ask(replace(request, query=query))
+        results = await outcome_of(self.ask(replace(request, query=query)))
+        if isinstance(results, Failure):
+            return replace(answered, failed={"all": str(results)})
         return replace(results, extras=list(dict.fromkeys(answered.extras + results.extras)))
 
     async def catalog(self) -> Catalog:
         async def fetch() -> Catalog:
-            with deadline(3):
+            with anyio.move_on_after(3):
                 response = await self.web.send(self.url.join("config"), self.headers)
-            return next(parse_each(parse_catalog, [response.json()]), Catalog())
+                return next(parse_each(parse_catalog, [response.json()]), Catalog())
+            return Catalog()
 
         with suppress(Failure):
             return await self.cache.get(self.name, fetch, lambda catalog: 1000 + 500 * len(catalog.engines))
@@ -5520,19 +5581,21 @@ class Embedded(Instance):
             with suppress(Failure):
                 return await self.launch(uv, last_good.parent)
         try:
-            await self.launch_new_copy(uv, home)
+            await self.launch_new_copy(uv, home, download_seconds=10 if last_good else 120)
         except (Failure, OSError) as error:
             if not last_good:
                 raise Failure(str(error)) from None
             log.warning("SearXNG could not be renewed, so the last good copy runs: %s", error)
             await self.launch(uv, last_good.parent)
 
-    async def launch_new_copy(self, uv: str, home: Path) -> None:
+    async def launch_new_copy(self, uv: str, home: Path, download_seconds: float) -> None:
         home.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=home))  # its own, so that two starts at once don't meet
         try:
             log.warning("Getting SearXNG from %s", without_login(self.config.source).partition("?")[0])
-            await anyio.to_thread.run_sync(unpack_source, await self.archive(), folder)
+            with deadline(download_seconds):
+                archive = await self.archive()
+            await anyio.to_thread.run_sync(unpack_source, archive, folder)
         except Failure as failure:
             raise Failure(f"{failure}; check the network and SEARXNG_MCP_SOURCE") from None
         else:
@@ -5553,9 +5616,8 @@ class Embedded(Instance):
             with suppress(OSError):
                 return Path(source.removeprefix("file://")).expanduser().read_bytes()
             raise Failure("its archive is not a file that can be read")
-        with deadline(120):
-            async with aclosing(Web(replace(self.config, max_bytes=100_000_000))) as web:
-                response = await Chain(web, page_url(source), {}, trusted=True).fetch()
+        async with aclosing(Web(replace(self.config, max_bytes=100_000_000))) as web:
+            response = await Chain(web, page_url(source), {}, trusted=True).fetch()
         if response.status != 200:
             raise Failure(f"the download of its source gave {response.status_line}")
         return response.body
@@ -5657,9 +5719,8 @@ class Errand:
     config: Config
     web: Web
     workers: Workers
-    rest: Callable[[str, Unavailable], None]  # for a service that answers, and asks for a pause as well
     full_page: bool = False
-    wants_html: bool = False  # for its ids and terms
+    wants: Literal["", "ids", "pages"] = ""  # what the view needs: a page's own HTML, or a PDF's pages
 
     async def get(self, url: str, headers: Mapping[str, str], forbidden: type[Failure] = Unavailable) -> Response:
         """From a site's API, whose trouble is with us and not with one page. `forbidden` is what its 403 means."""
@@ -5812,7 +5873,8 @@ async def read_github_file(errand: Errand, repository: str, path: str) -> Page:
         if response.status == 404 and config.github_token:  # which is what a private file gives
             branch = quote(unquote(path[: slash.start()]))
             contents = f"{repository}/contents/{path[slash.end() :]}?ref={branch}"
-            response = await ask_github(errand, contents, "github.raw+json")
+            with suppress(Unavailable):  # the API's trouble must not rest the host of public files
+                response = await ask_github(errand, contents, "github.raw+json")
     if response.body.startswith(LFS_POINTER):
         response = await errand.get(f"{config.github_media_url}/{repository}/{path}", {}, forbidden=Failure)
         if response.status != 200:
@@ -5865,7 +5927,7 @@ async def ask_stack_exchange(errand: Errand, path: str, site: str, options: str 
         raise Unavailable(plain(reply.get("error_name")), int(wait[1]) if wait else 60)
     pause = 3600 if reply.get("quota_remaining") == 0 else reply.get("backoff")
     if pause:
-        errand.rest("stackexchange", Unavailable("it asked for a pause", pause))
+        errand.web.rests.begin("stackexchange", Unavailable("it asked for a pause", pause))
     if not reply.get("items") and not options:
         raise Failure("no such post; it may have been deleted")
     return reply
@@ -5953,7 +6015,7 @@ async def read_arxiv(errand: Errand, kind: str | None, paper: str | None) -> Pag
         raise Failure("this is not a paper")
     if kind == "abs":
         return await read("abs", abstract_page)
-    if kind == "pdf" and errand.wants_html and can_convert(errand.url.path + ".pdf"):  # as for #page=3
+    if errand.wants == "pages":
         return await read("pdf", None)
     try:
         return await read("html", paper_page)
@@ -6008,9 +6070,9 @@ async def ask_reader(
 ) -> Page:
     """Both readers mangle a URL that is passed in the path, so it goes in the body."""
     headers = {"Accept": "application/json", "Content-Type": "application/json", **headers}
-    response = await errand.web.send(
-        service, headers, json.dumps({"url": without_tracking(errand.url), **options}).encode()
-    )
+    body = json.dumps({"url": without_tracking(errand.url), **options}).encode()
+    async with errand.web.turn(name, errand.url):
+        response = await errand.web.send(service, headers, body)
     if response.status in READER_OUTAGES:
         cause, rest_seconds = READER_OUTAGES[response.status]
         raise Unavailable(f"{cause} ({response.status_line})", response.wait_seconds(rest_seconds))
@@ -6033,32 +6095,41 @@ async def read_by_jina(errand: Errand) -> Page:
     return await ask_reader(errand, "jina", errand.config.jina_url, headers)
 
 
-def site_failure(response: Response) -> Failure:
+def site_failure(response: Response, rests: Rests) -> Failure:
     answer = f"the site answered {response.status_line}"
     if response.status in (404, 410):
         return Conclusive(f"{answer}; check the URL")
     wait = response.wait_seconds(0)
-    if response.status in (429, 503) and wait > 0:
-        return Unavailable(f"{answer}, and asks for a wait of {math.ceil(wait):,} s", wait)
-    return Failure(f"{answer}; try later, or another source")
+    if response.status not in (429, 503) or wait <= 0:
+        return Failure(f"{answer}; try later, or another source")
+    answer += f", and asks for a wait of {math.ceil(wait):,} s"
+    rests.begin(response.url.netloc.decode(), Unavailable(answer, wait))
+    return Failure(answer)
 
 
 async def read_locally(errand: Errand) -> Page:
+    """Takes Markdown where a site offers it, unless that is doubtful and its HTML can be read."""
     html = {"Accept": "text/html;q=0.9, */*;q=0.8"}
     markdown = {"Accept": f"text/markdown, {html['Accept']}"}
-    requests = Chain(errand.web, errand.url, html if errand.full_page or errand.wants_html else markdown, trusted=False)
+    requests = Chain(errand.web, errand.url, html if errand.full_page or errand.wants else markdown, trusted=False)
+    page = await follow_to_page(requests, errand)
+    if page.doubt and requests.headers is markdown:
+        requests.headers = html
+        with suppress(Failure):
+            page = await follow_to_page(requests, errand)
+    return replace(page, doubt="")
+
+
+async def follow_to_page(requests: Chain, errand: Errand) -> Page:
     while True:
         response = await requests.fetch()
         if not 200 <= response.status < 300:
-            raise site_failure(response)
+            raise site_failure(response, errand.web.rests)
         download = response.download(without_login(response.url), "local", full_page=errand.full_page)
         page = await errand.workers.convert(download)
-        if page.refresh:
-            requests.redirect(response, page.refresh)
-        elif page.doubt and requests.headers is markdown:  # the site's Markdown may be its whole page, or a shell
-            requests.headers = html
-        else:
-            return replace(page, doubt="")
+        if not page.refresh:
+            return page
+        requests.redirect(response, page.refresh)
 
 
 @dataclass(frozen=True)
@@ -6125,13 +6196,13 @@ PRIVATE_HOST_WORDS = word_set("""
     preview private qa salesforce sandbox serveo sharepoint slack sso stage staging stg teams test trello
     trycloudflare ts tunnel uat vercel vpn webex zendesk zoom""")
 PRIVATE_HOSTS = re.compile(
-    r"(?:^|\.)(?:docs\.google\.com|service-now\.com|(?:pages|workers|fly)\.dev|(?:run|linear|web|railway)\.app"
+    r"staging|intranet|(?:^|\.)(?:docs\.google\.com|service-now\.com|(?:pages|workers|fly)\.dev|(?:run|linear|web|railway)\.app"
     r"|github\.com|githubusercontent\.com)$"  # GitHub tells nobody whether a repository is private
 )
 PRIVATE_PATH_WORDS = word_set("""
-    account activate activation admin auth callback checkout confirm confirmation dashboard draft drafts internal
-    invitation invite invoice join login logout magic oauth password preview private receipt reset secret session share
-    shared signin sso staging token unsubscribe verification verify webhook""")
+    account activate activation admin administrator auth callback checkout confirm confirmation dashboard draft
+    internal invitation invite invoice join login logout magic oauth password preview private receipt reset secret
+    session share shared signin sso staging token unsubscribe verification verify webhook""")
 PLACE_WORDS = 3  # a longer segment is a title, in which such a word is only the topic
 DATE = re.compile(r"(?<!\d)(?:19|20)\d\d(?:[-/_]?(?:0\d|1[0-2])(?:[-/_]?[0-3]\d)?)?(?!\d)")
 SECRET_SHAPE = re.compile(
@@ -6143,6 +6214,7 @@ SECRET_SHAPE = re.compile(
 )
 PAGE_SUFFIX = re.compile(r"\.(?:aspx?|html?|jsp|pdf|php)$")
 TOKEN_CHARS = 6  # from here on, a run of letters could be a secret
+SHORTEST_PART = 4  # from here on, segments could be the parts of one
 # The pairs of letters that English and German words are mostly made of, and those that they sometimes hold.
 COMMON_PAIRS = word_set("""
     ab ac ad ag ai al am an ap ar as at au ba be bl ca ce ch ci ck co ct da de di ea ec ed ee ei el em en ep er es et
@@ -6181,7 +6253,8 @@ def is_private_host(host: str) -> bool:
 
 def is_private_place(segment: str) -> bool:
     words = folded(re.sub("(?<=[a-z])(?=[A-Z])", " ", segment)).split()
-    return len(words) <= PLACE_WORDS and not PRIVATE_PATH_WORDS.isdisjoint(words)
+    forms = {word.removesuffix("s") for word in [*words, "".join(words)]}
+    return len(words) <= PLACE_WORDS and not PRIVATE_PATH_WORDS.isdisjoint(forms)
 
 
 def reads_as_public(url: httpx.URL) -> bool:
@@ -6191,19 +6264,18 @@ def reads_as_public(url: httpx.URL) -> bool:
     if url.port or is_private_host(host) or not HARMLESS_KEYS.issuperset(url.params):
         return False
     segments = PAGE_SUFFIX.sub("", url.path).split("/")
+    segments += [value for _, value in url.params.multi_items()]
     if any(map(is_private_place, segments)):
         return False
+    short = "-".join(each for each in segments if SHORTEST_PART <= len(each) < TOKEN_CHARS)
     segments += host.split(".")[:-2]
-    segments += [value for _, value in url.params.multi_items()]
     undated = DATE.sub("date", "/".join(segments))
-    return not SECRET_SHAPE.search(undated) and all(map(is_ordinary, segments))
+    return not SECRET_SHAPE.search(undated) and all(map(is_ordinary, [*segments, short]))
 
 
 # --- The race ---
 
-READS_PER_HOST = 6  # at a time through one source, as browsers do it
 REFUSALS_BEFORE_REST = 5  # of different pages in a row
-MAX_REST_SECONDS = 86_400
 FOUND_SECONDS = 86_400  # for which a search's URLs are known to be public
 
 
@@ -6215,37 +6287,37 @@ class Reader:
         self.web = web
         self.cache = cache
         self.workers = workers
-        self.rests = Store(config.clock, 10_000)
         self.found = Store(config.clock, 2_000_000)  # characters
         self.refused: dict[str, set[httpx.URL]] = defaultdict(set)
-        self.slots: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
     def note_found(self, hits: list[Hit]) -> None:
         for hit in hits:
             self.found.put(address_of(hit.url), True, FOUND_SECONDS, len(hit.url) + 100)
 
-    def rest(self, service: str, cause: Unavailable) -> None:
-        self.rests.put(service, copy.copy(cause), min(cause.rest_seconds, MAX_REST_SECONDS))
-
     def errand(self, url: str) -> Errand:
-        return Errand(page_url(url), self.config, self.web, self.workers, self.rest)
+        return Errand(page_url(url), self.config, self.web, self.workers)
 
     async def read(self, request: ReadRequest) -> Page:
-        wants_html = bool(request.section or request.fragment) and not request.full_page
-        errand = replace(self.errand(request.url), full_page=request.full_page, wants_html=wants_html)
-        race = partial(self.race, errand)
-        page = self.cached(errand) or await self.cache.get(page_key(errand), race, Page.memory)
+        errand = replace(self.errand(request.url), full_page=request.full_page)
+        if request.fragment.startswith("page="):
+            errand = replace(errand, wants="pages")
+        elif (request.section or request.fragment) and not request.full_page:
+            errand = replace(errand, wants="ids")
+        race = partial(self.race, errand, request)
+        page = await self.cached(errand, request) or await self.cache.get(page_key(errand), race, Page.memory)
         if unquote(request.fragment) in page.omitted and not request.full_page:
             return await self.read(replace(request, full_page=True))
         return page
 
-    def cached(self, errand: Errand) -> Page | None:
-        """The page as it was read for this kind of view, so that offsets hold, or else for another that will do."""
-        own: Page | None = self.cache.store.get(page_key(errand))
-        other: Page | None = self.cache.store.get(page_key(replace(errand, wants_html=not errand.wants_html)))
-        if other and errand.wants_html and other.is_second_hand:
-            return own
-        return own or other
+    async def cached(self, errand: Errand, request: ReadRequest) -> Page | None:
+        """The page as it was read for another kind of view, if that will do: offsets hold only within one reading."""
+        page: Page | None = self.cache.store.get(page_key(replace(errand, wants="")))
+        if not errand.wants:
+            return page or self.cache.store.get(page_key(replace(errand, wants="ids")))
+        if not page or (errand.wants == "ids" and not page.is_second_hand):
+            return page
+        will_do = await self.workers.in_thread(has_place, page.document, request)
+        return page if will_do else None
 
     async def why_withheld(self, url: httpx.URL) -> str:
         """Why a URL may not go to a third party, or nothing if it may."""
@@ -6268,34 +6340,32 @@ class Reader:
             return [LOCAL], note
         if reason:
             return [], f"{note}, and SEARXNG_MCP_READERS leaves out the local one"
-        if LOCAL in tiers and (errand.wants_html or can_convert(errand.url.path)):
+        if LOCAL in tiers and (errand.wants or can_convert(errand.url.path)):
             return [replace(LOCAL, head_starts=3), *(tier for tier in tiers if tier.is_outside)], ""
         return tiers, ""
 
     async def ask(self, source: Source, errand: Errand) -> Page:
         """The one place where a source is asked, and where it is left alone if it needs a rest."""
-        host = errand.url.netloc.decode()
-        service = host if source.name == LOCAL.name else source.name
-        async with self.slots.setdefault((source.name, host), asyncio.Semaphore(READS_PER_HOST)):
-            if cause := self.rests.get(service):
-                left = math.ceil(self.rests.seconds_left(service))
-                raise type(cause)(f"not asked for another {left:,} s after this: {cause}")
-            match = source.match(errand.url)
-            try:
-                page = await source.read(errand, **match.groupdict() if match else {})
-            except Unavailable as failure:
-                self.rest(service, failure)
-                raise
-            except Refused as failure:
-                self.refused[service].add(errand.url)
-                if len(self.refused[service]) >= REFUSALS_BEFORE_REST:
-                    self.rest(service, Unavailable(f"{failure}, for every page"))
-                    del self.refused[service]
-                raise
-        self.refused.pop(service, None)
+        rests = self.web.rests
+        rests.require_none(source.name)
+        match = source.match(errand.url)
+        try:
+            page = await source.read(errand, **match.groupdict() if match else {})
+        except Unavailable as failure:
+            rests.begin(source.name, failure)
+            if isinstance(failure, Banned):
+                rests.begin(errand.url.netloc.decode(), failure)
+            raise
+        except Refused as failure:
+            self.refused[source.name].add(errand.url)
+            if len(self.refused[source.name]) >= REFUSALS_BEFORE_REST:
+                rests.begin(source.name, Unavailable(f"{failure}, for every page"))
+                del self.refused[source.name]
+            raise
+        self.refused.pop(source.name, None)
         return page
 
-    async def race(self, errand: Errand) -> Page:
+    async def race(self, errand: Errand, request: ReadRequest) -> Page:
         """The first good page wins. After a doubtful one, which is the last resort, the local reader looks next."""
         tiers, withheld = await self.tiers_for(errand)
         sites = [site for site in SITES if site.match(errand.url)]
@@ -6308,7 +6378,8 @@ class Reader:
                 doubted.append(page)
                 waiting.sort(key=attrgetter("is_outside"))
                 raise Failure(page.doubt)
-            if any(is_shell_of(page, other) for other in doubted):
+            if source.name == LOCAL.name and (doubted or waiting) and may_be_shell(page, request, doubted):
+                doubted.append(page)
                 raise Failure("the site's own page has next to no text")
             return page
 
@@ -6326,13 +6397,16 @@ def address_of(url: str) -> str:
 
 
 def page_key(errand: Errand) -> Hashable:
-    return errand.url, errand.full_page, errand.wants_html
+    return errand.url, errand.full_page, errand.wants
 
 
-def is_shell_of(page: Page, other: Page) -> bool:
-    """Whether a page is what there is before scripts have made the other of it."""
-    prose = without_links(other.document.text[:SUSPECT_CHARS])
-    return len(page.document.text) < min(LITTLE_TEXT, len(prose) / 2)
+def may_be_shell(page: Page, request: ReadRequest, doubted: list[Page]) -> bool:
+    """Whether scripts may fill a page in: it is tiny where a reader saw more, or short without what is asked for."""
+    size = len(page.document.text)
+    if doubted:
+        return size < SHELL_CHARS
+    is_elsewhere = unquote(request.fragment) in page.omitted
+    return size < DOUBTED_PROSE_CHARS and not is_elsewhere and not has_place(page.document, request)
 
 
 def verdict(outcomes: dict[Source, Page | Failure], doubted: list[Page], withheld: str, limit: float) -> Page:
@@ -6345,8 +6419,11 @@ def verdict(outcomes: dict[Source, Page | Failure], doubted: list[Page], withhel
             reasons[source.name] = str(outcome)
         elif not is_settled:
             reasons[source.name] = f"no answer within {limit:g} s (SEARXNG_MCP_READ_TIMEOUT_SECONDS)"
-    if doubted and not is_settled:
-        page = max(doubted, key=lambda each: len(each.document.text))
+    readable = [page for page in doubted if not RAW_BYTES.match(page.document.text)]
+    if readable and not is_settled:
+        page = max(readable, key=lambda each: len(each.document.text))
+        if not page.doubt:  # it is the site's own
+            return page
         told = f" When we asked, {reasons['local']}." if "local" in reasons else ""
         return replace(page, warning=f"This may not be the real page, as {page.doubt}.{told}")
     raise Failure(join_filled("; ", pairs_text(reasons.items()), withheld))
@@ -6360,6 +6437,7 @@ def verdict(outcomes: dict[Source, Page | Failure], doubted: list[Page], withhel
 
 HIT_CHARS = 400  # of a plain result, which its snippet is cut to fit
 LISTING_SHARE = 0.4  # of a reply with passages, which say more than snippets
+NO_PASSAGE = "; no passage to show"
 OPENING_CHARS = 600
 CHARS_PER_URL = 400  # the least that shows a header and some text
 EXTRA_LABELS = {"answers": "Answer", "infoboxes": "Infobox", "corrections": "Did you mean", "suggestions": "Related"}
@@ -6488,14 +6566,14 @@ class Listing:
             extras[extra.kind].append(extra.text)
         return extras
 
-    def hit(self, at: int, snippet_chars: int, passages: str = " ") -> str:
-        """The default stands in for the passages, so that their frame is measured."""
+    def hit(self, at: int, snippet_chars: int, passages: str = NO_PASSAGE) -> str:
+        """The default stands in for the passages, so that both their frame and their absence are measured."""
         hit = self.results.hits[at]
         details = dict(hit.details)
         outcome = self.outcomes.get(at)
         if isinstance(outcome, Page):
             about = f"Read by {outcome.reader}, {len(outcome.document.text):,} characters"
-            label = join_filled("; ", about, outcome.warning, "" if passages else "no passage to show")
+            label = join_filled("; ", about, outcome.warning) + ("" if passages else NO_PASSAGE)
             details["content"] = join_filled("\n", f"[{label}]", passages and self.form.frame.format(passages))
         elif outcome:
             details["error"] = clip(one_line(str(outcome)), 150)

@@ -54,7 +54,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it looks at /proc
 PROGRAM = [sys.executable, searxng_mcp.__file__]
 PUBLIC = "93.184.216.34"  # what names resolve to in these tests; it is never dialled
 PROSE = "The moon pulls the sea toward it, and the shore sees the water rise and fall twice a day. " * 5
-STORY = "\n\n".join([PROSE.strip()] * 3)  # long enough for an outside reader to be believed
+TALE = "\n\n".join([PROSE.strip()] * 3)  # long enough for an outside reader to be believed
 ARTICLE = f"<title>Tides</title><h1>How tides work</h1><p>{PROSE}</p>"
 
 
@@ -243,8 +243,8 @@ async def call(world):
 async def tiers(world):
     """A client with all three readers, each of which works."""
     world.site.serve("*", ARTICLE)
-    world.markdown_new.serve("/", {"success": True, "title": "Tides", "content": STORY})
-    world.jina.serve("/", jina_reply(STORY))
+    world.markdown_new.serve("/", {"success": True, "title": "Tides", "content": TALE})
+    world.jina.serve("/", jina_reply(TALE))
     async with world.client(SEARXNG_MCP_READERS="", JINA_API_KEY="jina-secret") as caller:
         yield caller
 
@@ -1402,12 +1402,14 @@ NOTEBOOK = {
             "outputs": [{"data": {"image/png": "AAAA"}}, {"ename": "KeyError", "evalue": "x"}],
         },
     ],
+    "nbformat": 4,
     "metadata": {"language_info": {"name": "python"}},
 }
 RSS = """<?xml version="1.0"?><rss><channel><title>News</title><item><title>Seed swap</title><link>/a</link>
 <pubDate>Wed, 04 Mar 2026</pubDate><description>&lt;p&gt;Bring &lt;b&gt;seeds&lt;/b&gt;</description></item>"""
 ATOM = """<feed xmlns="http://www.w3.org/2005/Atom"><entry><title>Rent</title><link rel="self" href="/x"/>
-<link href="http://h/b"/><updated>2026-03-04T05:06:07Z</updated><summary>Up.</summary></entry></feed>"""
+<link href="http://h/b"/><updated>2026-03-04T05:06:07Z</updated><summary>Vec&lt;T></summary></entry>
+<entry><content type="xhtml"><div xmlns="http://www.w3.org/1999/xhtml"><p>a</p><p>b</p></div></content></entry></feed>"""
 
 
 @cases(
@@ -1420,7 +1422,11 @@ ATOM = """<feed xmlns="http://www.w3.org/2005/Atom"><entry><title>Rent</title><l
             "[Output: image/png]\n\nOutput:\n\n```\nKeyError: x\n```",
         ),
         (RSS, "application/rss+xml", "## Seed swap\n\nWed, 04 Mar 2026, http://site.example/a\n\nBring **seeds**"),
-        (ATOM, "text/html", "## Rent\n\n2026-03-04, http://h/b\n\nUp."),
+        (
+            ATOM,
+            "text/html",
+            "## Rent\n\n2026-03-04, http://h/b\n\nVec\\<T>\n\n## (no title)\n\nhttp://site.example/\n\na\n\nb",
+        ),
         ('{"metadata": {"cells": "<b>"}}', "application/json", '{"metadata": {"cells": "<b>"}}'),
         ('["<b>a</b> &amp;  *b*"]', "text/html", '["<b>a</b> &amp;  *b*"]'),
     ],
@@ -1621,7 +1627,7 @@ async def test_allowed_network_is_read_and_only_locally(world):
 @cases("networks", ["", f"{PUBLIC}/32"])
 async def test_public_host_in_an_allowed_network_is_ours_and_stays_local(world, networks):
     world.site.serve("/", ARTICLE)
-    world.markdown_new.serve("/", {"success": True, "content": STORY})
+    world.markdown_new.serve("/", {"success": True, "content": TALE})
     async with world.client(SEARXNG_MCP_READERS="", SEARXNG_MCP_ALLOW_NETWORKS=networks) as call:
         await call.ok("read_url", url="http://site.example/")
     assert len(world.markdown_new.requests) == (not networks)
@@ -1760,6 +1766,15 @@ async def test_connection_that_closes_as_it_is_reused_is_tried_once_more(world, 
     await call.ok("read_url", url="http://site.example/first")
     assert "broke off" in await call.error("read_url", url="http://site.example/second")
     assert len(world.site.requests) == 3
+
+
+async def test_wait_is_for_the_host_that_asked_and_not_the_one_that_redirected(world, call):
+    world.site.serve("/a", "", 302, location="http://busy.example/paper")
+    world.site.serve("/paper", "", 429, retry_after=3600)
+    world.site.serve("/b", ARTICLE)
+    await call.error("read_url", url="http://site.example/a")
+    await call.ok("read_url", url="http://site.example/b")
+    assert "not asked" in await call.error("read_url", url="http://busy.example/b")
 
 
 async def test_hanging_host_gets_six_connections_and_others_go_on(world, call):
@@ -2024,6 +2039,12 @@ async def test_no_results_are_an_outage_only_if_every_web_engine_failed(world, c
     text = await (call.error if is_outage else call.ok)("search", query="tides")
     assert f"{failed[0]} (Suspended: CAPTCHA)" in text
     assert ("No results. Try other words" in text) != is_outage
+
+
+async def test_answer_stands_if_the_search_past_it_fails(world, call):
+    answered = reply(results(answers=[{"answer": "42"}]))
+    world.searxng.serve("/search", lambda request: answered if request.form["q"] == "max 42" else reply("", 429))
+    assert re.match(r"(?s)Answer: 42.*limiter", await call.ok("search", query="max 42"))
 
 
 async def test_hits_come_with_what_their_engines_lack(world, call):
@@ -2425,6 +2446,7 @@ async def test_arxiv_is_not_asked_again_in_any_way_after_its_403(world, tiers):
     world.api.serve("*", "", 403)
     for path in ("pdf/2401.00001", "abs/2401.00002", "list/math/new"):
         assert "403" in await tiers.error("read_url", url=f"http://arxiv.org/{path}")
+    assert "403" in await tiers.error("read_url", url="http://arxiv.org/abs/2401.00002", full_page=True)
     assert len(world.api.requests) == 1
     assert world.markdown_new.requests == world.jina.requests == world.site.requests == []
 
@@ -2467,6 +2489,10 @@ async def test_public_url_goes_to_markdown_new_without_its_fragment(world, tiers
         "site.example/abc-defg-hij",
         "site.example/j/84512039671",
         "site.example/3xYz9Qa",
+        "site.example/d/qzxk/vjwp",
+        "site.example/users/sign_in",
+        "site.example/?page=admin",
+        "stagingapi.site.example/",
         "site.example/verification/notes",
         "site.example/tides?note=water",
         "staging.site.example/",
@@ -2541,7 +2567,7 @@ async def test_slow_readers_are_overtaken_and_asked_again(world):
         assert text.count("Reader: local") == 6
         await world.jina.until(lambda: not world.jina.connections)
         world.site.serve("*", "<p>Please enable JavaScript.")
-        world.jina.serve("/", jina_reply(STORY))
+        world.jina.serve("/", jina_reply(TALE))
         assert "Reader: jina" in await call.ok("read_url", url="http://site.example/next")
 
 
@@ -2614,7 +2640,7 @@ date: 2026-03-04
 
 # Tides
 
-See [the table](../table "Title"), [this](javascript:f()) and `[x](y)`. {STORY}
+See [the table](../table "Title"), [this](javascript:f()) and `[x](y)`. {TALE}
 
 [Imprint](/imprint) [2](?page=2)
 
@@ -2632,15 +2658,15 @@ async def test_markdown_of_a_whole_page_is_tidied(world, reader):
         assert await call.ok("read_url", url="http://site.example/sea/tides") == (
             f"Title: Tides\nURL: http://site.example/sea/tides\nReader: {reader} | Author: Ann | Published: 2026-03-04"
             "\nPrice: 39.00 EUR\nNext page: http://site.example/sea/tides?page=2\n\n"
-            f"# Tides\n\nSee [the table](http://site.example/table), this and `[x](y)`. {STORY}"
+            f"# Tides\n\nSee [the table](http://site.example/table), this and `[x](y)`. {TALE}"
         )
 
 
 DOUBTFUL = [
-    f"Zugriff verweigert.\n\n```json\n{json.dumps(PRODUCT | {'description': STORY})}\n```",
-    f"%PDF-1.4 {STORY}",
-    f"# a.pdf\n## Metadata\n- Pages=1\n## Contents\n{STORY}",
-    f"{STORY}\n" + "* [Another story about the sea](/a)\n" * 30 + "The end.",
+    f"Zugriff verweigert.\n\n```json\n{json.dumps(PRODUCT | {'description': TALE})}\n```",
+    f"{TALE}\n\n## Chapters\n\n" + "* [Another chapter](/a)\n" * 30,
+    f"# a.pdf\n## Metadata\n- Pages=1\n## Contents\n{TALE}",
+    f"{TALE}\n" + "* [Another story about the sea](/a)\n" * 30 + "The end.",
 ]
 
 
@@ -2656,6 +2682,43 @@ async def test_doubtful_page_sends_the_local_reader_to_look_next(world, tiers, c
     world.jina.serve("/", {}, 422)
     text = await tiers.ok("read_url", url="http://site.example/last")
     assert re.search(r"Reader: markdown.new\n(.*\n)?Warning: This may not be the real page.*HTTP 403", text)
+
+
+async def test_raw_bytes_are_never_the_last_resort(world, tiers):
+    world.markdown_new.serve("/", {"success": True, "content": f"%PDF-1.4 {TALE}"})
+    assert "Reader: local" in await tiers.ok("read_url", url="http://site.example/good")
+    world.jina.serve("/", {}, 422)
+    world.site.serve("*", "", 403)
+    assert "403" in await tiers.error("read_url", url="http://site.example/blocked")
+
+
+@cases(
+    "ending",
+    [
+        "| File | Size |\n| --- | --- |\n| [v1](http://h/1) | 11 |",
+        "    handlers[name](event)\n\nCall [us](tel:123).",
+        'Paste this:\n\n```json\n{"@context": "https://schema.org"}\n```',
+        '```json\n{"@type": "type.googleapis.com/Error"}\n```',
+    ],
+)
+async def test_tidying_leaves_content_alone(world, tiers, ending):
+    world.markdown_new.serve("/", {"success": True, "content": f"{TALE}\n\n{ending}"})
+    assert (await tiers.ok("read_url", url="http://site.example/")).endswith(ending)
+
+
+async def test_section_that_only_scripts_make_is_read_from_outside(world, tiers):
+    world.markdown_new.serve("/", {"success": True, "content": f"{TALE}\n\n## Install\n\nRun it."})
+    assert (await tiers.ok("read_url", url="http://site.example/#install")).endswith("Run it.")
+    assert "Reader: local" in await tiers.ok("read_url", url="http://site.example/a", section="how tides work")
+    await tiers.ok("read_url", url="http://site.example/b")
+    assert (await tiers.ok("read_url", url="http://site.example/b", section="install")).endswith("Run it.")
+    assert [request.target for request in world.site.requests] == ["/", "/a"]
+
+
+async def test_short_markdown_of_a_site_stands_if_its_html_is_a_shell(world, call):
+    offered = reply("The limit is 50.", kind="text/markdown")
+    world.site.serve("/", lambda request: offered if "markdown" in request.headers["accept"] else reply("<div>"))
+    assert body_of(await call.ok("read_url", url="http://site.example/")) == "The limit is 50."
 
 
 async def test_short_page_from_outside_beats_the_shell_that_it_was_made_from(world, tiers):
@@ -2683,7 +2746,7 @@ async def test_reader_that_refuses_page_after_page_is_rested(world, tiers, statu
     ("stated", "shown"), [("2026-03-04T05:06:07Z", " | Published: 2026-03-04"), ("Wed, 04 Mar 2026 05:06:07 GMT", "")]
 )
 async def test_jina_gives_the_final_address_and_only_a_real_date(world, stated, shown):
-    world.jina.serve("/", jina_reply(STORY, url="http://site.example/final", publishedTime=stated))
+    world.jina.serve("/", jina_reply(TALE, url="http://site.example/final", publishedTime=stated))
     async with world.client(SEARXNG_MCP_READERS="jina") as call:
         text = await call.ok("read_url", url="http://site.example/")
     assert f"URL: http://site.example/final\nReader: jina{shown}\n" in text
@@ -2821,7 +2884,12 @@ async def test_every_reply_fits_in_max_chars(world, call):
         urls = [each["url"] for each in rng.sample(hits, 10)]
         output = rng.choice(["json", "markdown"])
         found = await call.ok(
-            "search", query="moon", max_results=50, read_top=rng.randrange(4), format=output, **common
+            "search",
+            query=rng.choice(["moon", "zzzz"]),
+            max_results=50,
+            read_top=rng.randrange(4),
+            format=output,
+            **common,
         )
         texts = [
             found,
