@@ -646,7 +646,7 @@ class BatchRequest(View):
 Span = tuple[int, int]
 
 LITTLE_TEXT = 300  # characters, as are all sizes here: a paragraph or two
-WORD_CHARS = 8
+WORD_CHARS = 8  # up to here an element is a mark, a number or one word
 LABEL_CHARS = 100  # up to here an element is a label or a button, not text
 LINE_CHARS = 200  # a title, a question, or the line that signs a post, is no longer
 BOX_CHARS = 1500  # nor is a box beside the text
@@ -727,11 +727,11 @@ TABS = 1 << 24
 FORMULA = 1 << 25
 CODE = 1 << 26
 KEEPS_LINES = 1 << 27
-ADDED = 1 << 28
+ADDED = 1 << 28  # this and the next are lines of a diff
 REMOVED = 1 << 29
 BYLINE = 1 << 30
-SIZELESS = 1 << 31
-DOUBTFUL = 1 << 32
+SIZELESS = 1 << 31  # its own text has no size, which hides no block within
+DOUBTFUL = 1 << 32  # clutter or not, by what it holds
 OWN_CONTENT = ARTICLE | STORY
 SITE_WIDE = CHROME | CONSENT
 
@@ -1359,9 +1359,12 @@ def typed_tex(node: Node) -> str:
         return node.label
     if node.tag == "img" and node.get("aria-hidden") != "true":
         return node.get("alt")
-    if node.size < MAX_FORMULA_CHARS and TEX_WRAPPER.fullmatch(one_line(node.text()[: MAX_FORMULA_CHARS * 2])):
-        return node.text()
-    return node.first(*TEX_ATTRIBUTES)
+    if tex := node.first(*TEX_ATTRIBUTES):
+        return tex
+    if len(node.text()) > MAX_FORMULA_CHARS or any(each.tag in ("code", "pre") for each in node.lineage()):
+        return ""
+    text = one_line(node.text())
+    return text if TEX_WRAPPER.fullmatch(text) else ""
 
 
 def is_formula(node: Node) -> bool:
@@ -1390,7 +1393,8 @@ def mend_formula(node: Node) -> None:
     text = formula_text(node)
     node.anchors = node.anchors_within()
     node.refill([Node("math", [text])], len(text), len(text))
-    node.tag = node.label = ""
+    node.tag = node.tag if node.marks & BLOCK else ""
+    node.label = ""
     node.holds = node.marks = node.marks & (BLOCK | HIDDEN | REVEALED)
 
 
@@ -1423,12 +1427,13 @@ CODE_WRAPPERS = 6  # Sphinx has five around numbered lines
 
 def mend_language(code: Node) -> None:
     """Find the language on the code or a wrapper of it, or in a label above it, which is then no text of its own."""
-    wrappers = [each for each in islice(code.lineage(), CODE_WRAPPERS) if each.size < code.size * 2 + LABEL_CHARS]
-    names = [
-        f"lang-{n.first('data-language', 'data-lang', 'lang')}. {n.get('class')}" for n in code.parts()[:2] + wrappers
-    ]
-    named = CODE_LANGUAGE.findall(" ".join(name[:SIGN_CHARS] for name in names))
-    code.label = next((name for name in named if name not in NO_LANGUAGES), "")
+    most = code.size * 2 + LABEL_CHARS  # with line numbers and a title
+    wrappers = [each for each in islice(code.lineage(), CODE_WRAPPERS) if each.size < most]
+    for each in code.parts()[:2] + wrappers:
+        names = f"lang-{each.first('data-language', 'data-lang', 'lang')}. {each.get('class')}"
+        for language in CODE_LANGUAGE.findall(names[:SIGN_CHARS]):
+            if not code.label and language not in NO_LANGUAGES:
+                code.label = language
     for label in map(Node.previous, wrappers[:3]):
         if label.size < LANGUAGE_CHARS and label.tag in ("div", "span") and not label.holds & PRE:
             word = label.text().strip().lower()
@@ -1443,7 +1448,9 @@ TAB_TAGS = word_set("a button label li")
 
 def is_tab_strip(node: Node) -> bool:
     tabs = node.parts()
-    return node.size < LITTLE_TEXT and len(tabs) > 1 and all(n.tag in TAB_TAGS or n.get("role") == "tab" for n in tabs)
+    if node.size > LITTLE_TEXT or len(tabs) < 2:
+        return False
+    return all(tab.tag in TAB_TAGS or tab.get("role") == "tab" for tab in tabs)
 
 
 def tab_target(tab: Node) -> str:
@@ -1455,7 +1462,8 @@ def tab_panels(strip: Node, ids: Mapping[str, Node]) -> list[Node]:
     targets = list(map(tab_target, strip.parts()))
     if any("/" in target for target in targets):
         return []  # a menu that is styled as tabs
-    choices = [list(filter(None, (ids.get(target.removeprefix("#")) for target in targets)))]
+    names = (target.removeprefix("#") for target in targets)
+    choices = [[ids[name] for name in names if name in ids]]
     for holder in islice(strip.lineage(), 3):
         after = [each for each in holder.following() if each.holds & BLOCK]
         choices.append([each for each in after if each.get("role") == "tabpanel"] or after)
@@ -1590,19 +1598,107 @@ PRICE = re.compile(r"[$€£¥]\s?\d|\d\s?[€円]")
 HEADLINE_CHARS = 15  # a shorter link or heading names a rubric, not a page
 PHRASE_CHARS = 60  # a statistic, or the heading of a box, is no longer
 PARAGRAPH_CHARS = 80  # less is a caption, a date or a label
+SENTENCE_CHARS = 150  # a byline is shorter, and a quote that is worth leaving out longer
 CARD_CHARS = 700  # a teaser is no longer
+PROFILE_CHARS = 1000  # nor is the profile beside a post
 STORY_CHARS = 400  # a story's run of paragraphs is no shorter
 LONG_STORY_CHARS = 1000  # and this is more than the introduction to a list of teasers
 MAX_TWIN_CHARS = 50_000  # comparing more would be slow
-MOST = 0.7  # of an element's text
+LEAD_CHARS = 40  # less than this under the title is a label, not a lead
+INITIALS_CHARS = 2  # which an avatar shows in place of a picture
+OPENING_BLOCKS = 3  # a byline stands among a story's first blocks
+MAY_BE_CLUTTER = CLUTTER | LINKED_CLUTTER | SMALL_CLUTTER | DOUBTFUL
+# Shares of a text. They were fitted to the tuning pages of bench/extraction.py.
+SLIVER = 0.1
+FIFTH = 0.2
+LITTLE = 0.25
+HALF = 0.5
+LINKS_SHARE = 0.65
+MOST = 0.7
+NEARLY_ALL = 0.88
+ALL_BUT_A_LINE = 0.94
+
+
+def stands_alone(node: Node) -> bool:
+    """Whether it can go without leaving a hole in a table, a heading or a sentence."""
+    if node.tag in ("td", "th", "tr") or node.parent.marks & HEADING:
+        return False
+    return bool(node.holds & BLOCK) or not in_sentence(node)
+
+
+def is_in_callout(node: Node) -> bool:
+    return node.parent.tag == "aside" or bool(node.parent.marks & CALLOUT)
+
+
+def is_beside_text(node: Node) -> bool:
+    """A form but for an order form, an aside but for a note or a box of facts, or a box about the author."""
+    if node.tag == "form":
+        return not (node.size < BOX_CHARS and PRICE.search(node.text()))
+    if node.tag == "aside":
+        return node.linked > 0 and not node.marks & CALLOUT
+    if node.tag == "noscript":
+        return node.size > 0
+    return LABEL_CHARS < node.size < BOX_CHARS and "author" in node.get("class").lower()
 
 
 def is_contents(node: Node) -> bool:
     """A table of contents that leads to other pages: named so, or a list of a manual's files."""
-    if not (node.marks & CONTENTS or node.tag in LIST_TAGS) or node.linked <= node.prose:
+    is_named = bool(node.marks & CONTENTS)
+    if not (is_named or node.tag in LIST_TAGS) or node.linked <= node.prose:
         return False
     files = [NEARBY_FILE.match(link.get("href")) for link in outward_links(node)]
-    return bool(files) and (all(files) or bool(node.marks & CONTENTS))
+    return bool(files) and (is_named or all(files))
+
+
+def count_contents_as_prose(root: Node) -> None:
+    """In a table of contents the links are the text. One without a name counts only on a page with little else."""
+    marks = BLOCK if root.prose < BOX_CHARS else CONTENTS
+    for contents in pick(root, marks, is_contents):
+        contents.refill(contents.children, contents.size, contents.size)
+        for each in contents.walk():
+            each.prose = each.size
+
+
+def is_led_up_to(listing: Node) -> bool:
+    lead = listing.previous()
+    if lead.marks & HEADING or lead.text().rstrip().endswith(":"):
+        return True
+    is_alike = (lead.tag == "p") == (listing.tag in LIST_TAGS)  # both are wrapped, or neither
+    return is_alike and lead.prose > lead.linked
+
+
+def is_body_text(node: Node) -> bool:
+    return node.tag in TEXT_BLOCKS and node.prose > 0 and not node.marks & TITLE
+
+
+def is_lead(node: Node) -> bool:
+    if node.tag in TEXT_BLOCKS and not node.linked:
+        return True
+    return node.prose > max(LEAD_CHARS, node.linked)
+
+
+def is_sequel(node: Node, least: float) -> bool:
+    """Whether what follows the bulk of the text is a note, code, a table or more text."""
+    if node.marks & CALLOUT or node.holds & (PRE | TABLE):
+        return True
+    if node.linked >= node.size * SLIVER:
+        return False
+    return node.prose > least or node.tag in TEXT_BLOCKS
+
+
+def may_be_title(heading: Node) -> bool:
+    return bool(heading.marks & TITLE) or heading.size > HEADLINE_CHARS
+
+
+def above(node: Node) -> Iterator[Node]:
+    """All the elements with text that end before this one begins, without those within them."""
+    for each in node.lineage():
+        yield from Node("", each.parent.children[: each.index]).parts()
+
+
+def is_masthead(node: Node) -> bool:
+    """Of what stands above the title: it is short, and no <h1> unless one that links home."""
+    return node.prose < LITTLE_TEXT and bool(node.linked or not node.holds & TITLE)
 
 
 def is_teaser(node: Node) -> bool:
@@ -1620,14 +1716,22 @@ def is_teasers(node: Node) -> bool:
     return len(sizes) > 1 and sum(sizes) > node.size * MOST
 
 
+def teasers_around(core: Node) -> list[Node]:
+    """In the <article> with the title, cards are what the story recommends."""
+    beside: list[Node | str] = []
+    for node in core.lineage():
+        parent = node.parent
+        if parent.tag != "article" or not parent.holds & TITLE:
+            beside += [each for each in parent.blocks() if each is not node]
+    return pick(Node("", beside), BLOCK, is_teasers)
+
+
 def is_byline(node: Node) -> bool:
-    if node.size > LINE_CHARS * MOST or node.holds & TITLE or node.parent.marks & HEADING:
-        return False
-    return node.tag not in ("td", "th") and (bool(node.holds & BLOCK) or not in_sentence(node))
+    return node.size < SENTENCE_CHARS and not node.holds & TITLE and stands_alone(node)
 
 
 def is_profile(node: Node) -> bool:
-    return bool(node.holds & BLOCK and node.linked) and node.size < CARD_CHARS * 1.5
+    return bool(node.holds & BLOCK and node.linked) and node.size < PROFILE_CHARS
 
 
 def is_statistic(line: Node) -> bool:
@@ -1653,7 +1757,7 @@ def repeated_quotes(root: Node) -> Iterator[Node]:
     """A long quote of an earlier post says nothing new."""
     seen: set[str] = set()
     for node in root.walk():
-        is_long_quote = node.tag == "blockquote" and node.size > LINE_CHARS * MOST
+        is_long_quote = node.tag == "blockquote" and node.size > SENTENCE_CHARS
         if is_long_quote and "quote" in (node.get("class") + node.parent.get("class")).lower():
             texts = chain.from_iterable(map(Node.texts, node.glance()))
             if sum(len(text) for text in texts if text in seen) > node.size * MOST:
@@ -1681,7 +1785,9 @@ def trim_headings(node: Node) -> bool:
     if node.marks & HEADING and node.size < PHRASE_CHARS and not node.marks & TITLE:
         drop([node])
         return True
-    return bool(node.holds & HEADING) and not any(node.texts()) and all(map(trim_headings, reversed(node.parts())))
+    if not node.holds & HEADING or any(node.texts()):
+        return False
+    return all(map(trim_headings, reversed(node.parts())))
 
 
 def only_letters(text: str) -> str:
@@ -1697,22 +1803,18 @@ class Selector:
         addresses = " ".join([url, *statements.all("rel=canonical og:url")])
         posts = of_type(statements.records, "DiscussionForumPosting|QAPage")
         self.is_thread = bool(posts or THREAD_URL.search(addresses))
-        is_about_cookies = sign_marks(name_words(statements.first("<title>"))) & CONSENT
-        self.chrome = CHROME if is_about_cookies else SITE_WIDE
+        topics = sign_marks(name_words(statements.first("<title>")))
+        self.chrome = CHROME | (CONSENT & ~topics)  # a recipe for cookies asks for no consent
         self.total = root.prose  # before the rule that is at work
         self.story: list[Node] = []  # the element that holds it, and those around that
 
     def select(self) -> None:
         root = self.root
         self.total = root.prose
-        self.prune(pick(root, CLUTTER | LINKED_CLUTTER | SMALL_CLUTTER | DOUBTFUL, self.is_clutter))
-        for contents in pick(root, CONTENTS | (BLOCK if root.prose < BOX_CHARS else 0), is_contents):
-            contents.refill(contents.children, contents.size, contents.size)  # there the links are the text
-            for each in contents.walk():
-                each.prose = each.size
-        if not self.is_thread:  # comments that dwarf the rest are the content, unless the page says what is
-            has_subject = of_type(self.statements.records, "Article|Posting|Product|Recipe") or root.holds & STORY
-            self.is_thread = not self.prune(pick(root, COMMENTS, self.is_comments), 0 if has_subject else 0.2)
+        self.prune(pick(root, MAY_BE_CLUTTER, self.is_clutter))
+        count_contents_as_prose(root)
+        if not self.is_thread:
+            self.drop_comments()
         if self.is_thread:
             self.narrow()
             for profile in pick(root, PROFILE, is_profile):
@@ -1722,8 +1824,8 @@ class Selector:
             self.find_story()
             self.narrow()
             if not root.holds & PRE:  # reference pages repeat themselves on purpose
-                self.prune(twins(root), 0.25)
-        if root.linked < root.size / 4:
+                self.prune(twins(root), LITTLE)
+        if root.linked < root.size * LITTLE:  # or else the page is a list of links
             self.prune(pick(root, BLOCK, self.is_links))
         if self.story:
             trim_headings(root)
@@ -1732,7 +1834,8 @@ class Selector:
         """Drop these, unless less than that share of the prose would be left, or next to none. True if they go."""
         total = self.root.prose
         least = total * share or min(LITTLE_TEXT, total * (1 - MOST))
-        if total - sum(node.prose for node in nodes) < least:
+        lost = sum(node.prose for node in nodes)
+        if total - lost < least:
             return False
         drop(nodes)
         self.total = self.root.prose
@@ -1742,157 +1845,171 @@ class Selector:
         """Whether an element holds too much of the page to be dropped for an unlucky name."""
         if node.holds & MAIN or node.tag in ("html", "body"):
             return True
-        return node.prose > self.total * (0.1 if node.holds & TITLE else share)
+        if node.holds & TITLE:
+            share = SLIVER
+        return node.prose > self.total * share
 
     def is_chrome(self, node: Node) -> bool:
-        if not node.marks & self.chrome or not node.holds & BLOCK or node.holds & PRE:
+        if not node.marks & self.chrome or node.holds & (BLOCK | PRE) != BLOCK:
             return False
-        if node.parent.tag in ("blockquote", "figure") or (node.holds & TABS and node.size < LITTLE_TEXT):
+        if node.parent.tag in ("blockquote", "figure"):  # it names the source
             return False
-        if node.tag == "footer" and (node.parent.tag == "article" or self.signs_a_post(node)):
-            return False  # it may name the author
-        may_wrap = node.prose > LITTLE_TEXT and not self.root.holds & MAIN and node.tag != "footer"
-        return not self.is_wrapper(node, MOST if may_wrap and not node.marks & CONSENT else 1)
+        if node.holds & TABS and node.size < LITTLE_TEXT:
+            return False
+        if node.tag == "footer":
+            names_author = node.parent.tag == "article" or self.signs_a_post(node)
+            return not (names_author or self.is_wrapper(node, 1))
+        if node.marks & CONSENT or self.root.holds & MAIN or node.prose <= LITTLE_TEXT:
+            return not self.is_wrapper(node, 1)
+        return not self.is_wrapper(node, MOST)
 
     def looks_like_clutter(self, node: Node) -> bool:
-        if node.marks & CLUTTER or (node.marks & LINKED_CLUTTER and node.linked):
+        marks = node.marks
+        if marks & CLUTTER or (marks & LINKED_CLUTTER and node.linked):
             return True
-        if node.holds & TITLE or node.marks & HEADING:
+        if node.holds & TITLE or marks & HEADING:
             return False
-        if node.marks & SMALL_CLUTTER and node.prose < LABEL_CHARS and not node.holds & TABLE:
-            return not (node.marks & CONTENTS and is_contents(node))
+        if marks & SMALL_CLUTTER and node.prose < LABEL_CHARS:
+            return not (node.holds & TABLE or is_contents(node))
         if node.get("aria-hidden") == "true" and node.size < LABEL_CHARS:
-            return node.parent.tag != "aside" and not node.parent.marks & CALLOUT
+            return not is_in_callout(node)
         if node.tag == "header":
             return node.linked > max(LABEL_CHARS, node.prose)
         if self.is_thread:  # forms and asides hold posts and their authors
             return "signature" in node.get("class")
-        if node.tag == "form":
-            return not (node.size < BOX_CHARS and PRICE.search(node.text()))
-        if node.tag == "aside":
-            return node.linked > 0 and not node.marks & CALLOUT
-        if node.tag == "noscript":
-            return node.size > 0
-        return LABEL_CHARS < node.size < BOX_CHARS and "author" in node.get("class").lower()
+        return is_beside_text(node)
 
     def is_clutter(self, node: Node) -> bool:
-        if not self.looks_like_clutter(node) or node.tag in ("td", "th", "tr") or node.parent.marks & HEADING:
+        if not self.looks_like_clutter(node) or not stands_alone(node):
             return False
-        if node.holds & PRE or self.is_wrapper(node, 0.5) or self.signs_a_post(node):
-            return False
-        return bool(node.holds & BLOCK) or not in_sentence(node)
+        return not (node.holds & PRE or self.is_wrapper(node, HALF) or self.signs_a_post(node))
 
     def is_comments(self, node: Node) -> bool:
-        """What comes straight after the title is the post, whatever its name."""
+        """One run of paragraphs straight after the title is the post, whatever its name."""
+        if not node.holds & BLOCK or self.is_wrapper(node, 1):
+            return False
         before = node.previous()
-        is_post = before.holds & TITLE and before.prose < LINE_CHARS and len(paragraph_runs(node, Counter())) == 1
-        return bool(node.holds & BLOCK) and not (is_post or self.is_wrapper(node, 1))
+        if before.holds & TITLE and before.prose < LINE_CHARS:
+            return len(paragraph_runs(node, Counter())) != 1
+        return True
+
+    def drop_comments(self) -> None:
+        """Comments that dwarf the rest make the page a thread, unless it says what else it is."""
+        comments = pick(self.root, COMMENTS, self.is_comments)
+        has_subject = self.root.holds & STORY or of_type(self.statements.records, "Article|Posting|Product|Recipe")
+        self.is_thread = not self.prune(comments, 0 if has_subject else FIFTH)
 
     def signs_a_post(self, node: Node) -> bool:
-        if not self.is_thread or not 2 < node.size < LINE_CHARS:  # an avatar may show initials
+        if not self.is_thread or not INITIALS_CHARS < node.size < LINE_CHARS:
             return False
-        names = (f"{node.get('class')} {link.get('class')} {link.get('href')}" for link in outward_links(node))
-        return any(AUTHOR_MARK.search(name[:SIGN_CHARS]) for name in names)
+        for link in outward_links(node):
+            names = f"{node.get('class')} {link.get('class')} {link.get('href')}"
+            if AUTHOR_MARK.search(names[:SIGN_CHARS]):
+                return True
+        return False
 
     def is_links(self, node: Node) -> bool:
         """A block of links that is no part of a list, a note or a post, and that the text doesn't lead up to."""
-        if node.prose >= node.size * 0.35 or node.holds & (TITLE | PRE | TABLE) or node.size == node.parent.size:
+        if node.linked <= node.size * LINKS_SHARE or node.size == node.parent.size:
             return False
-        if node.parent.tag in ("li", "dd") or (node.marks | node.parent.marks) & CALLOUT or self.signs_a_post(node):
+        if node.holds & (TITLE | PRE | TABLE) or node.parent.tag in ("li", "dd"):
             return False
-        content = node.parts()[0] if node.tag == "div" and len(node.parts()) == 1 else node
+        if (node.marks | node.parent.marks) & CALLOUT or self.signs_a_post(node):
+            return False
         if node.tag == "p":  # amid the news, it is a plug for other news
-            return bool(self.story and node.linked > HEADLINE_CHARS and self.statements.is_news)
-        if content.tag not in LIST_TAGS:
-            return node.tag not in TEXT_BLOCKS
-        lead = node.previous()
-        is_alike = (lead.tag == "p") == (content is node)  # both are wrapped, or neither
-        return not (
-            lead.marks & HEADING or (is_alike and lead.prose > lead.linked) or lead.text().rstrip().endswith(":")
-        )
+            return self.statements.is_news and node.linked > HEADLINE_CHARS
+        parts = node.parts()
+        is_wrapped_list = node.tag == "div" and len(parts) == 1 and parts[0].tag in LIST_TAGS
+        if is_wrapped_list or node.tag in LIST_TAGS:
+            return not is_led_up_to(node)
+        return node.tag not in TEXT_BLOCKS
 
-    def find_title(self) -> list[Node]:
-        """The longest heading that the page's title holds, and the elements around it. What is above it is dropped."""
-        named = only_letters(" ".join(self.statements.all("<title> og:title @headline")))
-        headings = pick(self.root, HEADING, lambda each: each.marks & TITLE or each.size > HEADLINE_CHARS)
-        titles = [each for each in headings if each.size and only_letters(each.text()) in named]
-        if not titles:
-            return [self.root]
-        title = max(titles, key=lambda each: each.size)
-        title.mark(TITLE)
-        above = [each for node in title.lineage() for each in node.parent.parts() if each.index < node.index]
-        self.prune(
-            [each for each in above if each.prose < LITTLE_TEXT and (each.linked or not each.holds & TITLE)], MOST
-        )
-        return list(title.lineage())
+    def find_title(self) -> Node:
+        """The longest heading that the page's title holds, or else the root."""
+        titles = self.statements.all("<title> og:title @headline")
+        named = only_letters(" ".join(titles))
+        title = self.root
+        longest = 0
+        for heading in pick(self.root, HEADING, may_be_title):
+            if heading.size > longest and only_letters(heading.text()) in named:
+                title = heading
+                longest = heading.size
+        return title
 
     def find_story(self) -> None:
-        """If the title and the longest run of paragraphs make a story, drop its teasers and its byline."""
+        """Drop what is above the title. If a run of paragraphs makes a story, drop its teasers and its byline too."""
         root = self.root
         title = self.find_title()
-        core, size = paragraph_runs(root, Counter({root: 0})).most_common(1)[0]
+        if title is not root:
+            title.mark(TITLE)
+            self.prune(list(filter(is_masthead, above(title))), MOST)
+        runs = paragraph_runs(root, Counter({root: 0}))
+        core, size = runs.most_common(1)[0]
         path = list(core.lineage())
         says_so = self.statements.is_article or any(each.marks & STORY for each in path)
-        titled = next(each for each in title if each in path)
-        if size < STORY_CHARS or not (says_so or size > titled.size / 2):
+        titled = next(each for each in title.lineage() if each in path)
+        if size < STORY_CHARS or not (says_so or size > titled.size * HALF):
             return
-        outside = [node for node in path if not (node.parent.tag == "article" and node.parent.holds & TITLE)]
-        beside = [each for node in outside for each in node.parent.blocks() if each is not node]
-        teasers = pick(Node("", [*beside]), BLOCK, is_teasers)
-        if not self.prune(teasers, 0 if says_so and size > LONG_STORY_CHARS else 0.5):
+        is_sure = says_so and size > LONG_STORY_CHARS
+        if not self.prune(teasers_around(core), 0 if is_sure else HALF):
             return
-        self.prune([last for last in core.blocks()[-1:] if last.holds & HEADING and is_teasers(last)], MOST)
+        for last in core.blocks()[-1:]:
+            if last.holds & HEADING and is_teasers(last):
+                self.prune([last], MOST)
         if self.statements.first(PUBLISHED_NAMES):  # then the reply's header gives it
-            drop(pick(root, BYLINE | PROFILE, is_byline))
-        if says_so or len(title) > 1:
+            opening = Node("", [*above(core), *core.blocks()[:OPENING_BLOCKS]])
+            drop(pick(opening, BYLINE | PROFILE, is_byline))
+        if says_so or title is not root:
             self.story = [each for each in path if each.prose > root.prose * MOST]
 
     def narrow(self) -> None:
         """Descend while one block holds most of the text, and drop what stands beside it."""
         node = self.root
+        is_framed = False  # by an <article> or a <main>
         while blocks := node.blocks():
             best = max(blocks, key=lambda block: block.prose)
             if best.tag in TEXT_BLOCKS or best.prose <= node.prose * self.share_needed(best, blocks):
                 return
-            is_framed = any(each.tag in ("article", "main") for each in node.lineage())
-            node.children = ["" if isinstance(each, str) else each for each in node.children]
-            drop(
-                each for each in node.children if isinstance(each, Node) and not self.comes_along(each, best, is_framed)
-            )
+            is_framed |= node.tag in ("article", "main")
+            for index, child in enumerate(node.children):
+                if isinstance(child, str):
+                    node.children[index] = ""
+                elif child is not best and not self.comes_along(child, best, is_framed):
+                    drop([child])
             node = best
 
     def comes_along(self, node: Node, best: Node, is_framed: bool) -> bool:
-        """The title, the lead and a thread's opening post do, and so does later prose in the same <article>."""
+        """The title, the lead and a thread's opening post do, and so does what follows within the page's own part."""
         if node.index > best.index:
-            least = max(LINE_CHARS, best.prose / 10) if best in self.story else LINE_CHARS
-            is_prose = node.linked < node.size / 10 and (node.prose > least or node.tag in TEXT_BLOCKS)
-            return is_framed and (is_prose or bool(node.marks & CALLOUT or node.holds & (PRE | TABLE)))
-        if node is best:
-            return True
+            least = best.prose * SLIVER if best in self.story else 0
+            return is_framed and is_sequel(node, max(least, LINE_CHARS))
         if best.holds & TITLE and not (is_framed or self.is_thread):
             return False
-        is_titled = is_framed or self.root.holds & TITLE
         if node.holds & TITLE or (self.is_thread and node.prose > LITTLE_TEXT):
             return True
-        return bool(is_titled) and (node.prose > max(40, node.linked) or (node.tag in TEXT_BLOCKS and not node.linked))
+        return bool(is_framed or self.root.holds & TITLE) and is_lead(node)
 
     def share_needed(self, best: Node, siblings: list[Node]) -> float:
         """What the page itself marks as its content needs less of the text to be believed."""
-        parent = best.parent
         if best.holds & MAIN:
-            return 0.2
-        has_kin = [each.get("class") for each in siblings].count(best.get("class")) > 1
-        if parent.prose < parent.size * 0.2 or parent.size < LITTLE_TEXT or (self.is_thread and has_kin):
+            return FIFTH
+        parent = best.parent
+        if parent.prose < parent.size * FIFTH or parent.size < LITTLE_TEXT:
+            return 1
+        kind = best.get("class")
+        has_kin = sum(each.get("class") == kind for each in siblings) > 1
+        if self.is_thread and has_kin:
             return 1
         for mark in (ARTICLE, STORY):
-            if not self.is_thread and [each for each in siblings if each.holds & mark] == [best]:
-                return 0.5
-        has_text_beside = any(each.tag in TEXT_BLOCKS and each.prose and not each.marks & TITLE for each in siblings)
-        if has_text_beside or parent.tag == "figure" or any(parent.texts()):
+            marked = [each for each in siblings if each.holds & mark]
+            if marked == [best] and not self.is_thread:
+                return HALF
+        if any(map(is_body_text, siblings)) or any(parent.texts()) or parent.tag == "figure":
             return 1
-        if best in self.story and not (has_kin and (best.get("class") or best.tag != "div")):
+        is_one_of_several = has_kin and (kind or best.tag != "div")
+        if best in self.story and not is_one_of_several:
             return 0
-        return 0.94 if has_kin else 0.88  # beside its own kind, it is one part of several
+        return ALL_BUT_A_LINE if has_kin else NEARLY_ALL
 
 
 # --- Text as CommonMark ---
@@ -2004,6 +2121,18 @@ def wrap(opening: str, text: str, closing: str) -> str:
     return f"{before}\0{opening}\0{core.replace(BREAK, ' ')}\0{closing}\0{after}"
 
 
+def linked(label: str, url: str) -> str:
+    if not url:
+        return label
+    if label.strip() == url:
+        return label.replace(url, f"\0<{url}>\0")
+    if "[" in label or "]" in label:
+        pieces = label.split("\0")
+        pieces[::2] = (re.sub(r"[\[\]]", "\0\\\\\\g<0>\0", piece) for piece in pieces[::2])
+        label = "\0".join(pieces)
+    return wrap("[", label, f"]({url})")
+
+
 def needs_space(left: str, right: str) -> bool:
     """Whether two elements that touch in the source are separate words, which style sheets would set apart."""
     if left[-2:] + right[:2] in (")\0\0[", "`\0\0`"):  # two links, or two pieces of code
@@ -2074,7 +2203,13 @@ class CodeText:
             self.end_line()
 
 
-LIST_STYLE = re.compile(r"(lower|upper)-?(alpha|latin|roman)")
+LIST_STYLES = {  # by the `type` that means the same
+    "a": re.compile(r"lower-?(?:alpha|latin)"),
+    "A": re.compile(r"upper-?(?:alpha|latin)"),
+    "i": re.compile(r"lower-?roman"),
+    "I": re.compile(r"upper-?roman"),
+}
+JOINING_TAGS = word_set("br ol p pre ul")
 ROMAN_UNITS = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
 
 
@@ -2082,16 +2217,16 @@ def item_marker(listing: Node, count: int) -> str:
     """CommonMark counts only in digits, so a letter or a Roman numeral follows a bullet."""
     if listing.tag != "ol":
         return "- "
-    kind = listing.get("type")
-    if style := LIST_STYLE.search(f"{listing.get('style')} {listing.get('class')}"[:SIGN_CHARS]):
-        kind = "i" if style[2] == "roman" else "a"
-        kind = kind.upper() if style[1] == "upper" else kind
+    style = listing.get("style")[:SIGN_CHARS] + listing.get("class")[:SIGN_CHARS]
+    kinds = (kind for kind, pattern in LIST_STYLES.items() if pattern.search(style))
+    kind = next(kinds, listing.get("type"))
     if kind in ("a", "A") and 0 < count <= 26:
-        return f"- {chr(ord(kind) + count - 1)}. "
-    if kind in ("i", "I") and 0 < count < 40:
+        numeral = chr(ord(kind) + count - 1)
+    elif kind in ("i", "I") and 0 < count < 40:
         numeral = "x" * (count // 10) + ROMAN_UNITS[count % 10]
-        return f"- {numeral.upper() if kind == 'I' else numeral}. "
-    return f"{max(count, 0)}. "
+    else:
+        return f"{max(count, 0)}. "
+    return f"- {numeral.upper() if kind.isupper() else numeral}. "
 
 
 def list_items(listing: Node) -> list[list[Node]]:
@@ -2099,8 +2234,8 @@ def list_items(listing: Node) -> list[list[Node]]:
     items: list[list[Node]] = []
     for child in listing.children:
         item = Node("span", [child], size=len(child.strip())) if isinstance(child, str) else child
-        is_item = item.tag == "li" or (item.size and item.tag not in ("ol", "p", "pre", "ul"))
-        if is_item or (not items and (item.size or item.holds & GRAPHIC or item.anchors)):
+        joins = items and item.tag in JOINING_TAGS
+        if item.tag == "li" or ((item.size or item.holds & GRAPHIC) and not joins):
             items.append([item])
         elif items:
             items[-1].append(item)
@@ -2124,14 +2259,20 @@ def table_rows(node: Node, rows: list[list[Node]], strays: list[Node | str]) -> 
             table_rows(child, rows, strays)
 
 
+def is_page_column(cell: Node) -> bool:
+    return cell.size > (CELL_CHARS if cell.holds & HEADING else CELL_CHARS * 2)
+
+
 def is_layout(table: Node, rows: list[list[Node]]) -> bool:
     cells = list(chain(*rows))
-    if len(rows) < 2 or len(cells) == len(rows) or table.get("role") in ("presentation", "none"):
+    if len(rows) < 2 or len(cells) == len(rows):
+        return True
+    if table.get("role") in ("presentation", "none"):
         return True
     if any(cell.holds & TABLE or (cell.holds & PRE and "\n" in cell.text().strip()) for cell in cells):
         return True  # a Markdown cell can hold neither
     is_headed = any(cell.tag == "th" for cell in cells)
-    return not is_headed and any(cell.size > CELL_CHARS * (1 if cell.holds & HEADING else 2) for cell in cells)
+    return not is_headed and any(map(is_page_column, cells))
 
 
 def table_grid(rows: list[list[tuple[Node, str]]]) -> list[list[str]]:
@@ -2145,8 +2286,9 @@ def table_grid(rows: list[list[tuple[Node, str]]]) -> list[list[str]]:
             while column in line:
                 column += 1
             line[column] = text
-            width = max(1, min(number(cell.attrs.get("colspan"), 1), MAX_SPANNED_COLUMNS - column))
-            if "rowspan" in cell.attrs and column < MAX_SPANNED_COLUMNS:
+            room = MAX_SPANNED_COLUMNS - column
+            width = max(1, min(number(cell.get("colspan"), 1), room))
+            if "rowspan" in cell.attrs and room > 0:
                 end = index + (number(cell.attrs["rowspan"], 1) or len(rows))
                 spans |= dict.fromkeys(range(column, column + width), (end, ""))
                 spans[column] = (end, text if len(text) <= LABEL_CHARS else "")
@@ -2165,12 +2307,18 @@ ICON_NAMES = {
 def icon_label(cell: Node) -> str:
     """What a screen reader says for a cell that shows only an icon, or else what the icon's name says."""
     inner = cell.glance()
-    label = next(filter(None, (each.first("alt", "aria-label", "title") or each.label for each in inner)), "")
-    names = " ".join(
-        f"{each.get('class')} {each.first('data-icon', 'href', 'xlink:href', 'src')}" for each in inner[1:]
-    )
-    signs = (sign for sign, pattern in ICON_NAMES.items() if pattern.search(names))
-    return literal(label)[:LABEL_CHARS] or next(signs, "")
+    for each in inner:
+        label = each.first("alt", "aria-label", "title")
+        if each.tag in ("", "title"):  # a dropped element's, or a drawing's
+            label = each.label
+        if label:
+            return literal(label[:LABEL_CHARS])
+    for each in inner[1:]:
+        names = f"{each.get('class')} {each.first('data-icon', 'href', 'xlink:href', 'src')}"
+        for sign, pattern in ICON_NAMES.items():
+            if pattern.search(names):
+                return sign
+    return ""
 
 
 def term_of(node: Node) -> str:
@@ -2181,9 +2329,16 @@ def term_of(node: Node) -> str:
     return one_line(node.text()[:BOX_CHARS])[:LITTLE_TEXT]
 
 
-IMAGE_SOURCES = ("data-src", "data-lazy-src", "data-original", "src", "data-srcset", "srcset")
+IMAGE_SOURCES = ("data-src", "data-lazy-src", "data-original", "src")
+MAX_ALT_CHARS = 500
 SAYS_NOTHING = re.compile(r"\S*$|.*\.(?:png|jpe?g|gif|webp|svg)$|.*\b(?:logo|icon|avatar|thumbnail)\b", re.I | re.A)
 EMBED_PIXELS = 60  # a lower frame is a button or a tracker
+
+
+def image_sources(image: Node) -> Iterator[str]:
+    """The likeliest first. A lazy image keeps its source aside, and has a placeholder in `src`."""
+    yield from map(image.get, IMAGE_SOURCES)
+    yield image.first("data-srcset", "srcset").strip().partition(" ")[0].rstrip(",")
 
 
 # --- Writing ---
@@ -2225,10 +2380,20 @@ class Sheet:
         self.anchors: dict[str, int] = {}
         self.definitions: list[Definition] = []
 
+    @property
+    def row(self) -> int:
+        return len(self.rows) + self.ahead
+
     def settle(self) -> None:
+        """Text has come, so the anchors that waited for it are on this row."""
         for name in self.waiting:
-            self.anchors.setdefault(name, len(self.rows) + self.ahead)
+            self.anchors.setdefault(name, self.row)
         self.waiting.clear()
+
+    def define(self) -> Definition:
+        definition = Definition([], self.row)
+        self.definitions.append(definition)
+        return definition
 
     def add(self, line: str, gap: str) -> None:
         """Add a row, and say what follows it."""
@@ -2236,8 +2401,13 @@ class Sheet:
         self.opening = self.margin
         self.gap = gap
 
+    @property
+    def blank_line(self) -> str:
+        return f"\n{self.margin.rstrip()}\n"
+
     def end_block(self) -> None:
-        self.gap = self.gap and f"\n{self.margin.rstrip()}\n"
+        if self.gap:
+            self.gap = self.blank_line
 
     def write(self, text: str) -> None:
         for line in text.split("\n"):
@@ -2304,6 +2474,7 @@ class Writer:
         self.level = 1  # of the last heading
         self.term_level = 2  # of the terms in the list of definitions that we are in
         self.definition = Definition([], 0)
+        self.headed_rows: set[Node] = set()
         self.last_image = ""
         self.icons: dict[str, int] = {}  # a number for each drawing that has no name
 
@@ -2329,7 +2500,7 @@ class Writer:
                 run = []
             self.sheet.waiting += child.anchors
             if child.label and not child.marks & PRE:
-                self.paragraph([Node("b", [child.label], size=1)])
+                self.paragraph([Node("b", [child.label])])
             if writer := BLOCK_WRITERS.get(child.tag):
                 writer(self, child)
             else:
@@ -2351,8 +2522,9 @@ class Writer:
         """One that is left open takes in the blocks after it."""
         end = len(node.children)
         if node.size > LITTLE_TEXT:
-            end = next((part.index for part in node.parts() if part.holds & BLOCK), end)
-        self.title(self.line(node.children[:end], within=IN_EMPHASIS), int(node.tag[1]))
+            end = next((block.index for block in node.blocks()), end)
+        text = self.line(node.children[:end], within=IN_EMPHASIS)
+        self.title(text, int(node.tag[1]))
         self.blocks(node.children[end:])
 
     def title(self, text: str, level: int) -> None:
@@ -2367,16 +2539,17 @@ class Writer:
             self.paragraph([Node("b", node.children)])
 
     def definitions(self, node: Node) -> None:
-        levels = self.level, self.term_level
-        self.term_level = min(self.level + 1, 6)
+        level = self.level
+        term_level = self.term_level
+        self.term_level = min(level + 1, 6)
         self.blocks(node.children)
-        self.level, self.term_level = levels
+        self.level = level
+        self.term_level = term_level
 
     def term(self, node: Node) -> None:
         """A term that links can point to, like a function's signature, is a heading."""
         if "dt" not in (node.previous().tag, node.parent.tag):
-            self.definition = Definition([], len(self.sheet.rows))
-            self.sheet.definitions.append(self.definition)
+            self.definition = self.sheet.define()
         later = [part for part in node.parts() if part.tag in ("dt", "dd")]  # libxml2 nests those in an unclosed term
         if later:
             node.children = node.children[: later[0].index]
@@ -2393,13 +2566,13 @@ class Writer:
         definition = self.definition
         self.blocks(node.children)
         self.definition = definition
-        definition.end = len(self.sheet.rows)
+        definition.end = self.sheet.row
 
     def card(self, node: Node) -> None:
         """Markdown cannot link blocks, so the link moves to the first heading or line within."""
         inner = [each for each in node.glance() if each.size and each.marks & BLOCK]
         titles = [each for each in inner if each.marks & HEADING]
-        titles += [each for each in inner if not any(part.holds & BLOCK for part in each.parts())]
+        titles += [each for each in inner if not each.blocks()]
         if titles and "href" in node.attrs and not node.holds & PRE:
             titles[0].children = [Node("a", titles[0].children, node.attrs, size=node.size)]
         self.blocks(node.children)
@@ -2411,9 +2584,9 @@ class Writer:
         if not code:
             return
         self.sheet.settle()
-        top = len(self.sheet.rows) + 1 - (len(text) - len(code))
+        blank_rows = len(text) - len(code)
         for name, row in listing.anchors:
-            self.sheet.anchors.setdefault(name, max(top + row, len(self.sheet.rows)))
+            self.sheet.anchors.setdefault(name, self.sheet.row + max(0, 1 + row - blank_rows))
         self.sheet.write(fenced(code, node.label))
 
     def quotation(self, node: Node) -> None:
@@ -2430,7 +2603,10 @@ class Writer:
         items = list_items(node)
         step = -1 if "reversed" in node.attrs else 1
         count = number(node.get("start"), 1 if step > 0 else len(items))
-        if node.parent.tag in ("li", "ul", "ol") and count == 1 and sheet.gap == f"\n{sheet.margin.rstrip()}\n":
+        if items:
+            self.blocks(node.children[: items[0][0].index])  # for their anchors
+        is_sublist = node.parent.tag in ("li", "ul", "ol")
+        if is_sublist and count == 1 and sheet.gap == sheet.blank_line:  # no other number may interrupt a paragraph
             sheet.gap = "\n"
         for item in items:
             count = number(item[0].attrs.get("value"), count)
@@ -2450,17 +2626,19 @@ class Writer:
         rows = list(filter(None, rows))
         if is_layout(node, rows):
             if rows and rows[0][0].tag == "th":
-                for row in rows[1:]:
-                    row[0].parent.marks |= CONTENTS
+                self.headed_rows.update(row[0].parent for row in rows[1:])
             self.blocks(node.children)
             return
-        self.spend(len(rows) * min(MAX_SPANNED_COLUMNS, sum("rowspan" in cell.attrs for cell in chain(*rows))))
+        spans = sum("rowspan" in cell.attrs for cell in chain(*rows))
+        self.spend(len(rows) * min(MAX_SPANNED_COLUMNS, spans))
         self.blocks(strays)
-        if rows[0][0].tag == rows[1][0].tag == "th" != rows[0][-1].tag:
+        first, second = rows[:2]
+        if first[0].tag == second[0].tag == "th" and first[-1].tag == "td":
             rows.insert(0, [])  # the headers run down the side
         grid = table_grid(self.cells(rows))
         if width := max(map(len, grid), default=0):
-            grid[:1] = [grid[0] + [""] * (width - len(grid[0])), ["---"] * width]
+            grid[0] += [""] * (width - len(grid[0]))
+            grid.insert(1, ["---"] * width)
             self.sheet.write("\n".join(f"| {' | '.join(row)} |" for row in grid))
 
     def cells(self, rows: list[list[Node]]) -> list[list[tuple[Node, str]]]:
@@ -2472,25 +2650,32 @@ class Writer:
             if any(texts) or not row:
                 kept.append(list(zip(row, texts, strict=True)))
             if any(texts) and row[-1].tag == "td":
-                start = len(self.sheet.rows) + self.sheet.ahead
-                self.sheet.definitions.append(Definition([term_of(row[0])], start, start + 1))
+                definition = self.sheet.define()
+                definition.terms.append(term_of(row[0]))
+                definition.end = definition.start + 1
         self.sheet.ahead = 0
         return kept
 
     def cell(self, node: Node) -> str:
-        self.sheet.waiting += [*node.parent.parent.anchors, *node.parent.anchors, *node.anchors]
+        for each in islice(node.lineage(), 3):  # with its row and its group of rows
+            self.sheet.waiting += each.anchors
         text = self.line(node.children, "<br>") or icon_label(node)
-        if not text and (shape := "".join(each.get("d") for each in node.glance())):
-            text = f"(icon {self.icons.setdefault(shape, len(self.icons) + 1)})"
-        return text.replace("|", "\\|")
+        return (text or self.drawing(node)).replace("|", "\\|")
+
+    def drawing(self, cell: Node) -> str:
+        """We cannot tell a nameless tick from a nameless cross, but can tell which cells are alike."""
+        shape = "".join(each.get("d") for each in cell.glance())
+        if not shape:
+            return ""
+        return f"(icon {self.icons.setdefault(shape, len(self.icons) + 1)})"
 
     def row(self, node: Node) -> None:
         """A row whose cells are written as blocks. Under a header, it defines its first line."""
-        definition = Definition([term_of(node)], len(self.sheet.rows))
-        if node.marks & CONTENTS and not node.holds & HEADING:
-            self.sheet.definitions.append(definition)
+        definition = self.sheet.define()
+        if node in self.headed_rows and not node.holds & HEADING:
+            definition.terms.append(term_of(node))
         self.blocks(node.children)
-        definition.end = len(self.sheet.rows)
+        definition.end = self.sheet.row
 
     def inline(self, children: list[Node | str], within: str) -> str:
         pieces: list[str] = []
@@ -2516,7 +2701,8 @@ class Writer:
         if writer := INLINE_WRITERS.get(node.tag):
             return writer(self, node, within)
         if node.marks & BLOCK:
-            return self.line_break(node, within) + self.inline(node.children, within) + self.line_break(node, within)
+            text = self.line_break(node, within) + self.inline(node.children, within)
+            return text + self.line_break(node, within)
         text = self.inline(node.children, within)
         if node.marks & FOOTNOTE and is_footnote(node) and not any(map(is_footnote, node.parts())):
             return f" ({text.strip()})"  # it stands in the margin, or in a bubble
@@ -2531,38 +2717,26 @@ class Writer:
         href = node.attrs.get("href", "#").strip()
         if href.startswith("#") or IN_LINK in within:  # a link within the page would lead nowhere new
             label = self.inline(node.children, within)
-            return "" if node.size < 4 and one_line(label) in PERMALINK_MARKS and "href" in node.attrs else label
-        ahead = self.sheet.ahead
+            is_permalink = node.size < WORD_CHARS and one_line(label) in PERMALINK_MARKS
+            return "" if is_permalink and "href" in node.attrs else label
         label = self.inline(node.children, within + IN_LINK + IN_ONE_ROW)
-        text = self.linked(label, self.address(href)) if label else ""
+        if not label:
+            return ""
+        text = linked(label, self.address(href))
         if IN_ONE_ROW not in within:
-            self.sheet.ahead = ahead + text.count(BREAK)
+            self.sheet.ahead += text.count(BREAK)
         return text
 
-    def linked(self, label: str, url: str) -> str:
-        if not url:
-            return label
-        if label.strip() == url:
-            return label.replace(url, f"\0<{url}>\0")
-        if "[" in label or "]" in label:
-            pieces = label.split("\0")
-            pieces[::2] = (re.sub(r"[\[\]]", "\0\\\\\\g<0>\0", piece) for piece in pieces[::2])
-            label = "\0".join(pieces)
-        return wrap("[", label, f"]({url})")
-
     def image(self, node: Node, _within: str) -> str:
-        alt = one_line(node.get("alt"))[:500]
+        alt = one_line(node.get("alt"))[:MAX_ALT_CHARS]
         if not alt or node.get("aria-hidden") == "true":
             return ""
         if "emoji" in node.get("class"):
             return alt
-        if SAYS_NOTHING.match(alt) and (alt.isascii() or len(alt) < 4):
+        if SAYS_NOTHING.match(alt) and (alt.isascii() or len(alt) < 4):  # other scripts may have no spaces
             return ""
-        sources = (
-            node.get(name).split(", ")[0].partition(" ")[0] if "set" in name else node.get(name)
-            for name in IMAGE_SOURCES
-        )
-        url = next(filter(None, map(self.address, filter(None, sources))), "")
+        sources = filter(None, image_sources(node))
+        url = next(filter(None, map(self.address, sources)), "")
         if not url or (alt == self.last_image and node.parent.tag == "noscript"):  # a lazy image's stand-in
             return ""
         self.last_image = alt
@@ -2573,15 +2747,22 @@ class Writer:
     def embed(self, node: Node, within: str) -> str:
         rest = self.inline(node.children, within)
         source = node.first("data-src", "src", "data")
-        is_tiny = "%" not in node.get("height") and number(node.get("height"), EMBED_PIXELS) < EMBED_PIXELS
-        if not source or is_tiny or IN_LINK in within or not (url := self.address(source)):
+        height = node.get("height")
+        is_tiny = "%" not in height and number(height, EMBED_PIXELS) < EMBED_PIXELS
+        if not source or is_tiny or IN_LINK in within:
+            return rest
+        url = self.address(source)
+        if not url:
             return rest
         self.sheet.settle()
-        return f" {self.linked(node.first('title', 'aria-label', 'name') or node.tag, url)} {rest}"
+        label = node.first("title", "aria-label", "name") or node.tag
+        return f" {linked(label, url)} {rest}"
 
     def checkbox(self, node: Node, _within: str) -> str:
-        is_task = "disabled" in node.attrs or node.parent.tag in ("li", "td") or "task" in node.parent.get("class")
-        if node.get("type") != "checkbox" or not is_task:
+        if node.get("type") != "checkbox":
+            return ""
+        in_task = node.parent.tag in ("li", "td") or "task" in node.parent.get("class")
+        if not in_task and "disabled" not in node.attrs:  # it is a form's, or opens a menu
             return ""
         return "[x] " if "checked" in node.attrs else "[ ] "
 
@@ -2593,10 +2774,10 @@ class Writer:
         return BREAK.join([wrap(mark, part, mark) for part in text.split(BREAK)])
 
     def code_span(self, node: Node, within: str) -> str:
-        only = node.children[0] if len(node.children) == 1 else ""
-        if isinstance(only, Node) and only.tag == "a":
-            self.sheet.waiting += only.anchors
-            return self.link(Node("a", [Node("code", only.children)], only.attrs, size=only.size), within)
+        match node.children:
+            case [Node(tag="a") as link]:  # code cannot hold a link, but a link can hold code
+                link.children = [Node("code", link.children)]
+                return self.element(link, within)
         listing = CodeText(node)
         self.sheet.waiting += dict(listing.anchors)
         code = one_line(listing.text)
@@ -2692,6 +2873,13 @@ def record_html(value: Json, depth: int = 0) -> str:
     return "".join(dict.fromkeys(record_html(item, depth + 1) for item in value))
 
 
+def write_records(writer: Writer, statements: Statements, least: int) -> None:
+    """Write the text in a page's JSON-LD, if there is more of it than `least`."""
+    with parsed(record_html(of_type(statements.records, RECORD_TYPES))) as nodes:
+        if nodes[0].size > max(LABEL_CHARS, least):
+            writer.blocks(nodes[0].children)
+
+
 def convert_html(html: str, url: str, *, full_page: bool = False, without: frozenset[str] = frozenset()) -> Conversion:
     """`without` names classes whose elements are left out."""
     source, menu_ids = (html, []) if full_page else cut_menus(html)
@@ -2702,11 +2890,11 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
         base = absolute(url, statements.first("<base>")) or url
         refresh = statements.refresh(base, root)
         ids = find_anchors(telling)
-        for node in telling:
-            relate(node, ids)
         if without:
             drop(node for node in root.walk() if without.intersection(node.get("class").split()))
         has_text = root.size > 0 or source != html or any(node.tag == "frame" for node in nodes)
+        for node in telling:
+            relate(node, ids)
         selector = Selector(root, statements, url)
         survey(root, lambda node: not full_page and selector.is_chrome(node))
         mend(root, ids)
@@ -2716,13 +2904,17 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
         writer = Writer(base, allowance=2_000_000 + 4 * len(html))
         writer.blocks(root.children)
     if root.prose < LITTLE_TEXT * 2:
-        with parsed(record_html(of_type(statements.records, RECORD_TYPES))) as described:
-            if described[0].size > max(LABEL_CHARS, root.size):
-                writer.blocks(described[0].children)
+        write_records(writer, statements, root.size)
     markdown, anchors, entries = writer.sheet.finish()
-    facts = replace(statements.facts(), next_page=statements.next_page(base, root))
-    omitted = frozenset(ids).union(menu_ids).difference(anchors)
-    return Conversion(markdown, facts, has_text, "" if refresh == url else refresh, anchors, omitted, tuple(entries))
+    return Conversion(
+        markdown=markdown,
+        facts=replace(statements.facts(), next_page=statements.next_page(base, root)),
+        has_text=has_text,
+        refresh="" if refresh == url else refresh,
+        anchors=anchors,
+        omitted=frozenset(ids).union(menu_ids).difference(anchors),
+        entries=tuple(entries),
+    )
 
 
 def html_to_markdown(html: str, url: str = "") -> str:

@@ -509,6 +509,11 @@ MARKUP = {
         r'<span data-math="\frac{w}{n}"><span class="katex"><span class="katex-html">nw</span></span></span>',
         r"$\frac{w}{n}$",
     ),
+    "formula as a cell": (
+        r'<table><tr><th>a<th>b<tr><td class="math">\(x\)<td>c</table>',
+        "| a | b |\n| --- | --- |\n| $x$ | c |",
+    ),
+    "tex as code": (r'<pre><code class="language-latex">\[x\]</code></pre>', "```latex\n\\[x\\]\n```"),
     "tex in an image": ('<img class="latex" alt="a_1" src="f.png">', "$a_1$"),
     "formula without a source": (
         '<span class="katex"><span class="katex-html">nw</span></span> <mjx-container><svg/></mjx-container>',
@@ -635,6 +640,7 @@ SELECTION = {
     "sections after a long one": f"{POST}<h1>Keep</h1><section>{STORY * 3}</section><section>Keep {PROSE}</section>",
     "text after a long part": f"<title>Tides</title><h1>Tides</h1><div>{STORY}</div><h2>Keep</h2><p>Keep",
     "byline that the header gives": f'{POST}<meta name=date content=2026><p class="byline">Clutter</p>{STORY}',
+    "dates within a story": f'{POST}<meta name=date content=2026>{STORY}<div><p class="date">Keep</p>{PROSE}</div>',
     "byline that it doesn't": f'{POST}<p class="byline">Keep</p>{STORY}',
     "story with a thread's word": '<link rel=canonical href="/open-thread">'
     f"<article>{STORY}</article><div id=comments><p>Clutter {PROSE}</div>",
@@ -749,6 +755,7 @@ PLACES = {
     "word in a paragraph": ("<p>Here is <b id=x>one</b></p>", "Here is **one**"),
     "line after a break": ("<font>a<br><br><a href=/a>b<br>c</a><br><a name=x></a>Here<br>d</font>", "Here  "),
     "item": ("<ul><li>a<ol><li>b<li id=x>Here</ol></ul>", "  2. Here"),
+    "before the first item": ("<ol><a name=x></a><li>Here</ol>", "1. Here"),
     "quoted": ("<blockquote><p>a<p id=x>Here</blockquote>", "> Here"),
     "row": ("<table><tr><th>a<th>b<tr><td><td><tr><td>c<br>d<td>e<tr id=x><td>Here<td>f</table>", "| Here | f |"),
     "cell": ("<table><tr><th>a<td>b<tr><th>Here<td><code id=x>f</code></table>", "| Here | `f` |"),
@@ -780,6 +787,12 @@ def test_long_menu_keeps_its_ids_and_its_link_to_the_next_page():
 def test_full_page_loses_no_text_that_is_shown():
     html = f"<nav>{LINKS}</nav><p>a<svg><path d=M1><text>b</text><p>c</p><textarea>d\n e</textarea><select><option>f"
     assert convert(html, full_page=True).markdown.endswith("(http://h/19)\n\na\n\nb\n\nc\n\n```\nd\n e\n```\n\nf")
+
+
+def test_classes_left_out_take_their_footnotes_with_them():
+    html = '<p>a<sup><a href="#n">1</a></sup></p><div class="refs"><p id="n">A long note</p></div>'
+    assert convert(html, full_page=True).markdown == "a^1\n\nA long note"
+    assert convert(html, full_page=True, without=frozenset({"refs"})).markdown == "a^1"
 
 
 def test_converted_page_is_freed_without_a_collection():
