@@ -765,8 +765,9 @@ SIGNS = {
         nav no-print noprint pager pagination popular recirculation recommendations recommended related sidenav
         similar submenu subnav trending""",
     SMALL_CLUTTER: """
-        actions ad ads avatar btn button buttons chat controls credit credits cta drawer dropdown feedback filter
-        filters likes menu navbar navigation print promo reading-time share social tags toc tools tooltip""",
+        actions ad ads announcement avatar bar btn button buttons chat controls credit credits cta drawer dropdown
+        feedback filter filters likes menu navbar navigation print promo reading-time share social tags toc toolbar
+        tools tooltip""",
     COMMENTS: "comment commentlist comments disqus reviews",
     PROFILE: "author poster postprofile profile user userinfo",
     HIDDEN: "[hidden] .d-none .hidden",
@@ -1613,7 +1614,6 @@ SLIVER = 0.1
 FIFTH = 0.2
 LITTLE = 0.25
 HALF = 0.5
-LINKS_SHARE = 0.65
 MOST = 0.7
 NEARLY_ALL = 0.88
 ALL_BUT_A_LINE = 0.94
@@ -1665,6 +1665,11 @@ def is_led_up_to(listing: Node) -> bool:
         return True
     is_alike = (lead.tag == "p") == (listing.tag in LIST_TAGS)  # both are wrapped, or neither
     return is_alike and lead.prose > lead.linked
+
+
+def is_titled_main(node: Node) -> bool:
+    """Then it is the content, even beside terms of service that are many times as long."""
+    return node.holds & (MAIN | TITLE) == MAIN | TITLE and node.prose > LONG_STORY_CHARS
 
 
 def is_body_text(node: Node) -> bool:
@@ -1766,14 +1771,14 @@ def repeated_quotes(root: Node) -> Iterator[Node]:
 
 
 def twins(root: Node) -> list[Node]:
-    """Layouts for other screens, and carousels, hold the same block again. Under a new heading it is meant."""
+    """Layouts for other screens, and carousels, hold the same block again. Not so a writer's name, or a section."""
     firsts: dict[tuple[str, int], Node] = {}
 
     def is_twin(node: Node) -> bool:
         if not LABEL_CHARS < node.size < node.parent.size or node.tag in NEVER_TWINS:
             return False
         first = firsts.setdefault((node.tag, node.size), node)
-        if first is node or node.previous().marks & HEADING:
+        if first is node or node.holds & PROFILE or node.previous().marks & (HEADING | TITLE) == HEADING:
             return False
         return node.size < MAX_TWIN_CHARS and first.text().split() == node.text().split()
 
@@ -1823,8 +1828,8 @@ class Selector:
         else:
             self.find_story()
             self.narrow()
-            if not root.holds & PRE:  # reference pages repeat themselves on purpose
-                self.prune(twins(root), LITTLE)
+        if not root.holds & PRE:  # reference pages repeat themselves on purpose
+            self.prune(twins(root), LITTLE)
         if root.linked < root.size * LITTLE:  # or else the page is a list of links
             self.prune(pick(root, BLOCK, self.is_links))
         if self.story:
@@ -1910,7 +1915,7 @@ class Selector:
 
     def is_links(self, node: Node) -> bool:
         """A block of links that is no part of a list, a note or a post, and that the text doesn't lead up to."""
-        if node.linked <= node.size * LINKS_SHARE or node.size == node.parent.size:
+        if node.linked <= node.size * MOST or node.size == node.parent.size:
             return False
         if node.holds & (TITLE | PRE | TABLE) or node.parent.tag in ("li", "dd"):
             return False
@@ -1967,7 +1972,7 @@ class Selector:
         node = self.root
         is_framed = False  # by an <article> or a <main>
         while blocks := node.blocks():
-            best = max(blocks, key=lambda block: block.prose)
+            best = max(blocks, key=lambda block: (is_titled_main(block), block.prose))
             if best.tag in TEXT_BLOCKS or best.prose <= node.prose * self.share_needed(best, blocks):
                 return
             is_framed |= node.tag in ("article", "main")
@@ -1992,7 +1997,7 @@ class Selector:
     def share_needed(self, best: Node, siblings: list[Node]) -> float:
         """What the page itself marks as its content needs less of the text to be believed."""
         if best.holds & MAIN:
-            return FIFTH
+            return 0 if is_titled_main(best) else FIFTH
         parent = best.parent
         if parent.prose < parent.size * FIFTH or parent.size < LITTLE_TEXT:
             return 1

@@ -644,6 +644,7 @@ SELECTION = {
     "byline that it doesn't": f'{POST}<p class="byline">Keep</p>{STORY}',
     "story with a thread's word": '<link rel=canonical href="/open-thread">'
     f"<article>{STORY}</article><div id=comments><p>Clutter {PROSE}</div>",
+    "terms that dwarf the main part": f"<main><h1>Keep</h1>{STORY}</main><div><p>Clutter {PROSE * 40}</div>",
     "escaped markup": f"<p>{PROSE}</p><noscript>&lt;img src=Clutter {PROSE}&gt;</noscript>",
     "notes beside the article": f"<article>{STORY}</article><div>Clutter<ol class=footnotes><li>Keep this note</div>",
     "note of an unlucky class": f'<p>{PROSE}<sup><a href="#n">1</a></sup></p>'
