@@ -1,11 +1,15 @@
 """Score main-content extraction beside the dedicated extractors.
 
-uv run --python 3.12 --with trafilatura --with rs-trafilatura bench/extraction.py WCXB_SPLIT
+uv run --python 3.12 --with trafilatura --with rs-trafilatura bench/extraction.py DATA_SET
+
+DATA_SET is a split of WCXB, or any folder laid out like one, such as the news pages of article-extraction-benchmark:
+html/NAME.html.gz and ground-truth/NAME.json.
 """
 
+import re
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from statistics import mean
 
 import lxml.html
@@ -42,6 +46,13 @@ def structures(sample: Sample) -> tuple[list[str], list[list[str]]]:
     )
 
 
+def precision(markdown: str, truth: str) -> float:
+    got = Counter(words(markdown))
+    if not got:
+        return 0 if truth else 1
+    return (got & Counter(re.findall(r"\w+", truth.lower()))).total() / got.total()
+
+
 def main(split: str) -> None:
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for sample in load_wcxb(split):
@@ -51,9 +62,11 @@ def main(split: str) -> None:
             markdown = extract(sample.html, sample.url) or ""
             scores["CPU per page, ms"][name].append(1000 * (time.process_time() - began))
             recall, f1 = recall_and_f1(markdown, sample.truth)
-            for group in ("all pages", f"{'held-out' if sample.held_out else 'tuning'} pages", sample.kind):
+            scores[f"F1, {sample.kind}"][name].append(f1)
+            for group in ("all pages", "held-out pages" if sample.held_out else "tuning pages"):
                 scores[f"F1, {group}"][name].append(f1)
-            scores["Pages with half their content lost"][name].append(recall < 0.5)
+                scores[f"Half the content lost, {group}"][name].append(recall < 0.5)
+                scores[f"Over half clutter, {group}"][name].append(precision(markdown, sample.truth) < 0.5)
             scores["Characters per page"][name].append(len(markdown))
             lines, table_lines = code_lines(markdown), [words(line) for line in markdown.splitlines() if "|" in line]
             scores["Whole code blocks"][name] += [block in lines for block in code]
@@ -62,6 +75,7 @@ def main(split: str) -> None:
     table = {
         row: [format(mean(values), forms.get(row[:2], ".1%")) for values in by_name.values()]
         for row, by_name in sorted(scores.items())
+        if all(by_name.values())  # news has no code
     }
     print_table(list(EXTRACTORS), table)
 

@@ -1,0 +1,50 @@
+"""Score extraction on pages that come with snippets of their content and of their clutter.
+
+uv run --python 3.12 --with trafilatura --with rs-trafilatura bench/snippets.py DATA_SET
+
+DATA_SET holds pages of trafilatura's evaluation set as html/NAME.html.gz, and an index.json that gives each NAME's
+"url", the snippets that a reply should be "with", and those that it should be "without".
+"""
+
+import gzip
+import json
+import re
+import sys
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from common import NOT_WORDS, Sample, print_table
+from extraction import EXTRACTORS
+
+
+def squeezed(markdown: str) -> str:
+    """Extractors differ in their spaces and their markup, which is no fault."""
+    return re.sub(r"[\W_]+", "", NOT_WORDS.sub("", markdown))
+
+
+def outcomes(markdown: str, record: dict[str, list[str]]) -> Counter[str]:
+    text = squeezed(markdown)
+    content = ["kept" if squeezed(snippet) in text else "lost" for snippet in record["with"]]
+    clutter = ["leaked" for snippet in record["without"] if squeezed(snippet) in text]
+    return Counter(content + clutter)
+
+
+def main(folder: Path) -> None:
+    totals: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
+    for name, record in json.loads((folder / "index.json").read_bytes()).items():
+        html = gzip.decompress((folder / "html" / f"{name}.html.gz").read_bytes()).decode(errors="replace")
+        sample = Sample(name, record["url"], "", html, "")
+        for extractor, extract in EXTRACTORS.items():
+            counts = outcomes(extract(html, sample.url) or "", record)
+            for group in ("all pages", "held-out pages" if sample.held_out else "tuning pages"):
+                totals[group][extractor] += counts
+    table = {}
+    for group, by_extractor in sorted(totals.items()):
+        scores = by_extractor.values()
+        table[f"F1, {group}"] = [f"{2 * each['kept'] / (each['kept'] + each.total()):.3f}" for each in scores]
+        table[f"Recall, {group}"] = [f"{each['kept'] / (each['kept'] + each['lost']):.3f}" for each in scores]
+    print_table(list(EXTRACTORS), table)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
