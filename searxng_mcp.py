@@ -777,7 +777,9 @@ SIGNS = {
     WIDGET: """
         .headerlink .mw-editsection .screen-reader-text .sr-only .visually-hidden .visuallyhidden copy-btn
         copy-button copy-code copybtn copybutton""",
-    GUTTER: ".ln .lnt gutter line-no line-num line-number line-numbers lineno linenodiv linenos linenum linenumber",
+    GUTTER: """
+        .ln .lnt blob-num gutter line-no line-num line-number line-numbers lineno linenodiv linenos linenum
+        linenumber""",
     FOOTNOTE: """
         [role=doc-endnote] [role=doc-endnotes] [role=doc-footnote] endnote endnotes footnote footnotes margin-note
         marginnote side-note sidenote sidenotes""",
@@ -785,25 +787,24 @@ SIGNS = {
         [role=doc-notice] [role=doc-tip] [role=note] admonition callout caution danger disclaimer infobox ingredients
         note recipe summary tip warning""",
     CONTENTS: "[role=doc-toc] of-contents toc toctree",
-    TABS: "[role=tablist] tab-buttons tab-labels tab-list tabbed-labels tablist tabs",
+    TABS: "[role=tablist] group-nav tab-buttons tab-labels tab-list tabbed-labels tablist tabs",
     FORMULA: """
-        <math> <mjx-container> [data-latex] [data-math] [data-tex] [type=math/tex] arithmatex katex latex math
-        mathjax tex""",
-    CODE: "<code> .code .programlisting .whitespace-pre code-block codeblock source-code",
-    KEEPS_LINES: ".whitespace-pre-line .whitespace-pre-wrap",
+        <math> <mjx-container> [type=math/tex] arithmatex katex latex math mathjax tex""",
+    CODE: "<code> .code .programlisting .whitespace-pre blob-code code-block codeblock source-code",
+    KEEPS_LINES: ".fragment .whitespace-pre-line .whitespace-pre-wrap",
     CONTROL: "<button> <noscript> [role=button]",
     BYLINE: "<time> byline date dateline meta",
     DOUBTFUL: "<aside> <form> <header> <noscript> [aria-hidden=true] author signature",
-    ADDED: "<ins> add added addition ins inserted",
-    REMOVED: "<del> del deleted deletion remove removed",
+    ADDED: "<ins> [data-diff=add] add added addition ins inserted",
+    REMOVED: "<del> [data-diff=remove] del deleted deletion remove removed",
 }
 STYLE_SIGNS = {
     HIDDEN: re.compile(r"(?:^|;)(?:display:none|visibility:hidden|left:-\d{4})"),
     SIZELESS: re.compile(r"font-size:0(?![.\d])"),
-    CODE: re.compile(r"white-space:pre(?!-)|monospace"),
-    KEEPS_LINES: re.compile(r"white-space:(?:pre-|break-spaces)"),
+    CODE: re.compile(r"white-space:pre(?!-)|^(?=.*monospace).*white-space:pre"),
+    KEEPS_LINES: re.compile(r"white-space:pre-"),
 }
-SIGN_ATTRIBUTES = word_set("aria-hidden class data-latex data-math data-tex hidden itemprop role style type")
+SIGN_ATTRIBUTES = word_set("aria-hidden class data-diff hidden itemprop role style type")
 SIGN_CHARS = 300  # the rest of a longer attribute is not read
 CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 ONLY_LETTERS = re.sub(rb"[^a-z]", b" ", bytes(range(256)))
@@ -1320,8 +1321,9 @@ def json_ld_facts(scripts: Iterable[str]) -> Facts:
 
 # --- Mending: what a style sheet or a script would have made of the markup ---
 
-TEX_ATTRIBUTES = ("alttext", "data-latex", "data-math", "data-tex")
+TEX_ATTRIBUTES = ("alttext", "data-equation", "data-expr", "data-formula", "data-latex", "data-math", "data-tex")
 TEX_WRAPPER = re.compile(r"\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\$\$?([^$]+)\$\$?|\{\\(?:display|text)style (.*)\}")
+TEX_COMMAND = re.compile(r"\\[a-z]{2,20}\{|[\^_]\{")
 TYPESET_CLASS = re.compile(r"\bkatex(?!-(?:error|eq))|\bMathJax")  # their text is glyphs, in the order of drawing
 MAX_FORMULA_CHARS = 5000
 MATHML_FORMS = {
@@ -1358,17 +1360,20 @@ def typed_tex(node: Node) -> str:
     """The TeX in an element that waits for a script to typeset it."""
     if node.tag == "script":
         return node.label
-    if node.tag == "img" and node.get("aria-hidden") != "true":
+    if node.tag == "img":
         return node.get("alt")
     if tex := node.first(*TEX_ATTRIBUTES):
         return tex
     if len(node.text()) > MAX_FORMULA_CHARS or any(each.tag in ("code", "pre") for each in node.lineage()):
         return ""
     text = one_line(node.text())
-    return text if TEX_WRAPPER.fullmatch(text) else ""
+    is_bare = not node.parts() and not node.marks & BLOCK and TEX_COMMAND.search(text)
+    return text if is_bare or TEX_WRAPPER.fullmatch(text) else ""
 
 
 def is_formula(node: Node) -> bool:
+    if node.tag == "img":  # a hidden one is a picture of the MathML beside it
+        return node.get("aria-hidden") != "true"
     is_typeset = node.tag in ("math", "mjx-container") or TYPESET_CLASS.search(node.get("class"))
     return bool(is_typeset or typed_tex(node)) and not node.holds & (HEADING | PRE)
 
@@ -1378,7 +1383,8 @@ def formula_text(node: Node) -> str:
     inner = list(node.walk())
     math = next((each for each in inner if each.tag == "math"), node)
     annotations = (each.text() for each in inner if "tex" in each.get("encoding").lower())
-    tex = typed_tex(node) or typed_tex(math) or next(annotations, "")
+    attributes = filter(None, (each.first(*TEX_ATTRIBUTES) for each in inner))
+    tex = typed_tex(node) or next(annotations, "") or next(attributes, "")
     if not tex and math.tag == "math" and MATHML_UNSPELT.isdisjoint(each.tag for each in inner):
         tex = spelt_as_tex(math)
     tex = one_line(tex)
@@ -1401,18 +1407,29 @@ def mend_formula(node: Node) -> None:
 
 def keeps_lines(node: Node) -> bool:
     """Whether an element that is styled to keep its white space shows several lines."""
-    if node.holds & (PRE | HEADING | TABLE) or node.tag not in ("code", "div", "p", "span"):
+    if node.holds & (PRE | HEADING):
         return False
-    if node.blocks():
-        return node.tag == "code" or ("white-space" in node.get("style") and bool(node.marks & CODE))
-    is_inline_code = node.tag == "code" and "pre" not in node.first("style", "class")
-    return not is_inline_code and "\n" in node.text().strip()
+    if node.tag == "table":  # a row for each line, or a column for the numbers
+        first = next((each for each in node.glance() if each.tag in ("td", "th")), node)
+        return bool(first.marks & GUTTER and node.holds & CODE)
+    if node.holds & TABLE or node.tag not in ("code", "div", "p", "span"):
+        return False
+    is_styled = "pre" in node.get("style") + node.get("class")
+    if blocks := node.blocks():
+        is_code = node.tag == "code" or (is_styled and node.marks & CODE)
+        return bool(is_code) or all(map(is_line, blocks))
+    is_code_block = node.tag != "code" and node.marks & CODE
+    return bool(is_styled or is_code_block) and "\n" in node.text().strip()
+
+
+def is_line(node: Node) -> bool:
+    return "line" in node.get("class").split() or "data-line" in node.attrs
 
 
 def mend_lines(node: Node) -> None:
     """Make code of what is styled or indented as code. In other text, make breaks of the ends of lines."""
     is_indented = node.tag == "div" and "\n  " in node.text().strip()
-    if not node.linked and (node.marks & CODE or is_indented):
+    if node.blocks() or (not node.linked and (node.marks & CODE or is_indented)):
         node.tag = "pre"
         node.mark(BLOCK | PRE)
     elif node.marks & KEEPS_LINES:
@@ -1436,7 +1453,7 @@ def mend_language(code: Node) -> None:
             if not code.label and language not in NO_LANGUAGES:
                 code.label = language
     for label in map(Node.previous, wrappers[:3]):
-        if label.size < LANGUAGE_CHARS and label.tag in ("div", "span") and not label.holds & PRE:
+        if label.size < LANGUAGE_CHARS and label.tag in ("div", "figcaption", "span") and not label.holds & PRE:
             word = label.text().strip().lower()
             is_named = word.isalnum() and any("lang" in each.get("class") for each in label.glance())
             if is_named or word == code.label.lower():
@@ -1447,20 +1464,23 @@ def mend_language(code: Node) -> None:
 TAB_TAGS = word_set("a button label li")
 
 
-def is_tab_strip(node: Node) -> bool:
-    tabs = node.parts()
-    if node.size > LITTLE_TEXT or len(tabs) < 2:
-        return False
-    return all(tab.tag in TAB_TAGS or tab.get("role") == "tab" for tab in tabs)
+def tabs_of(strip: Node) -> list[Node]:
+    """The labels in a strip of tabs. There are none if it holds much else."""
+    if strip.size > LITTLE_TEXT or strip.holds & PRE:
+        return []
+    tabs = [each for each in islice(strip.walk(), GLANCE * 10) if each.get("role") == "tab" and each.size]
+    tabs = tabs or [part for part in strip.parts() if part.tag in TAB_TAGS]
+    is_strip = len(tabs) > 1 and sum(tab.size for tab in tabs) > strip.size / 2
+    return tabs if is_strip else []
 
 
 def tab_target(tab: Node) -> str:
     return next(filter(None, (each.first("aria-controls", "href") for each in tab.glance())), "")
 
 
-def tab_panels(strip: Node, ids: Mapping[str, Node]) -> list[Node]:
+def tab_panels(strip: Node, tabs: list[Node], ids: Mapping[str, Node]) -> list[Node]:
     """The panels that the tabs name, or else as many blocks as there are tabs, right after them."""
-    targets = list(map(tab_target, strip.parts()))
+    targets = list(map(tab_target, tabs))
     if any("/" in target for target in targets):
         return []  # a menu that is styled as tabs
     names = (target.removeprefix("#") for target in targets)
@@ -1469,14 +1489,18 @@ def tab_panels(strip: Node, ids: Mapping[str, Node]) -> list[Node]:
         after = [each for each in holder.following() if each.holds & BLOCK]
         choices.append([each for each in after if each.get("role") == "tabpanel"] or after)
         choices += [first.blocks() for first in after[:1]]
-    return next((panels for panels in choices if len(set(panels)) == len(targets)), [])
+    panels = next((choice for choice in choices if len(set(choice)) == len(choice) == len(tabs)), [])
+    order = {tab.attrs.get("id"): index for index, tab in enumerate(tabs)}
+    return sorted(panels, key=lambda panel: order.get(panel.get("aria-labelledby"), 0))
 
 
 def mend_tabs(strip: Node, ids: Mapping[str, Node]) -> None:
     """Move each label to its panel."""
-    for tab, panel in zip_longest(strip.parts(), tab_panels(strip, ids)):
+    tabs = tabs_of(strip)
+    for tab, panel in zip_longest(tabs, tab_panels(strip, tabs, ids)):
         if not panel:
-            tab.children.append(" ")
+            tab.marks &= ~CONTROL
+            tab.children.append(" (shown) " if tab.get("aria-selected") == "true" else " ")
             continue
         if panel.size:
             panel.label = tab.text()
@@ -1495,7 +1519,7 @@ def find_anchors(nodes: list[Node]) -> dict[str, Node]:
 
 def mark_footnote(raised: Node, ids: Mapping[str, Node]) -> None:
     """What a raised mark links to is a footnote, or an anchor at the start of one."""
-    for link in (raised.parent, *raised.parts()):
+    for link in (raised.parent, raised, *raised.parts()):
         if target := ids.get(link.get("href").removeprefix("#")):
             note = target if target.size > WORD_CHARS else target.parent
             if note.size < BOX_CHARS and not note.holds & (HEADING | FOOTNOTE):
@@ -1507,25 +1531,28 @@ def relate(node: Node, ids: Mapping[str, Node]) -> None:
     for name in node.get("aria-controls").split():
         if name in ids:
             ids[name].marks |= REVEALED
-    if node.tag == "sup":
+    role = node.get("role")
+    if node.tag == "sup" or role == "doc-noteref":
         mark_footnote(node, ids)
     elif node.tag == "source" and "src" in node.attrs and "src" not in node.parent.attrs:  # of a video
         node.parent.attrs = {**node.parent.attrs, "src": node.attrs["src"]}
-    elif node.attrs.get("role") == "main" and node.size > LITTLE_TEXT:
+    elif role == "main" and node.size > LITTLE_TEXT:
         node.mark(MAIN)
-    elif node.get("role") == "tablist" and not outward_links(node):
-        node.mark(TABS)
+    elif role == "tab" and not outward_links(node):
+        next((each for each in node.lineage() if each.size > node.size), node).mark(TABS)
+    elif not node.attrs.keys().isdisjoint(TEX_ATTRIBUTES):
+        node.mark(FORMULA)
 
 
 def mend(root: Node, ids: Mapping[str, Node]) -> None:
     for formula in pick(root, FORMULA, is_formula, inline=True):
         mend_formula(formula)
-    for node in pick(root, PRE | CODE | KEEPS_LINES, lambda each: each.marks & PRE or keeps_lines(each), inline=True):
+    for node in pick(root, PRE | CODE | KEEPS_LINES | TABLE, lambda n: n.marks & PRE or keeps_lines(n), inline=True):
         if not node.marks & PRE:
             mend_lines(node)
         if node.marks & PRE:
             mend_language(node)
-    for strip in pick(root, TABS, is_tab_strip):
+    for strip in pick(root, TABS, tabs_of):
         mend_tabs(strip, ids)
 
 
@@ -1550,7 +1577,7 @@ def is_control(button: Node) -> bool:
         return False
     if button.parent.marks & HEADING:
         return "aria-expanded" not in button.attrs and button.parent.size - button.size > 2
-    is_title = button.parent.marks & (CALLOUT | TABS)
+    is_title = button.parent.marks & CALLOUT
     return 0 < button.size < LINE_CHARS and not (is_title or is_question(button) or in_sentence(button))
 
 
@@ -2160,6 +2187,15 @@ def is_line_number(node: Node) -> bool:
     return node.size < WORD_CHARS and node.text().strip().isdigit() and bool(UNCOPIED.search(str(node.attrs)))
 
 
+def diff_sign(node: Node) -> str:
+    """The sign that a style sheet puts before a changed line, unless its text begins with it."""
+    sign = DIFF_SIGNS.get(node.marks & (ADDED | REMOVED))
+    if not sign or node.text().lstrip().startswith(sign):
+        return ""
+    is_change = node.marks & BLOCK or node.tag in ("del", "ins") or re.search("line|diff", str(node.attrs))
+    return sign if is_change else ""
+
+
 class CodeText:
     """Code as the page shows it. Highlighters end lines with newlines, <br>, blocks, or only in their style sheet."""
 
@@ -2185,26 +2221,25 @@ class CodeText:
         after_line = False
         for child in node.children:
             if isinstance(child, str):
-                self.add(child)
+                if node.tag not in ("tbody", "tr"):  # where it only lays out the source
+                    self.add(child)
             elif child.tag == "br":
                 self.add("\n")
             elif not is_line_number(child):
-                is_line = child.tag in LINE_TAGS or "line" in child.get("class").split()
-                if is_line and (after_line or child.marks & BLOCK):
+                begins_line = child.tag in LINE_TAGS or is_line(child)
+                if begins_line and (after_line or child.marks & BLOCK):
                     self.end_line()
-                self.element(child, is_line)
-                after_line = is_line
+                self.element(child, begins_line)
+                after_line = begins_line
 
-    def element(self, node: Node, is_line: bool) -> None:
+    def element(self, node: Node, begins_line: bool) -> None:
         self.anchors += zip(node.anchors, repeat(self.row))
-        sign = DIFF_SIGNS.get(node.marks & (ADDED | REMOVED))
-        if sign and (is_line or node.tag in ("ins", "del")) and not node.text().lstrip().startswith(sign):
-            self.sign = sign
+        self.sign = diff_sign(node) or self.sign
         count = len(self.pieces)
         self.read(node)
-        if is_line and len(self.pieces) == count:
+        if begins_line and len(self.pieces) == count:
             self.add("")  # an empty line is a line too
-        if is_line and node.holds & BLOCK:
+        if begins_line and node.holds & BLOCK:
             self.end_line()
 
 
@@ -2334,16 +2369,18 @@ def term_of(node: Node) -> str:
     return one_line(node.text()[:BOX_CHARS])[:LITTLE_TEXT]
 
 
-IMAGE_SOURCES = ("data-src", "data-lazy-src", "data-original", "src")
+LAZY_SOURCE = re.compile(r"data(?:-lazy|-original|-[\w-]*src)?")
+NAMES_FILE = re.compile(r"[./]")
 MAX_ALT_CHARS = 500
 SAYS_NOTHING = re.compile(r"\S*$|.*\.(?:png|jpe?g|gif|webp|svg)$|.*\b(?:logo|icon|avatar|thumbnail)\b", re.I | re.A)
 EMBED_PIXELS = 60  # a lower frame is a button or a tracker
 
 
-def image_sources(image: Node) -> Iterator[str]:
-    """The likeliest first. A lazy image keeps its source aside, and has a placeholder in `src`."""
-    yield from map(image.get, IMAGE_SOURCES)
-    yield image.first("data-srcset", "srcset").strip().partition(" ")[0].rstrip(",")
+def sources(node: Node) -> Iterator[str]:
+    """The likeliest first. What is loaded lazily keeps its source aside, and has a placeholder in `src`."""
+    yield from (value for name, value in node.attrs.items() if LAZY_SOURCE.fullmatch(name) and NAMES_FILE.search(value))
+    yield node.get("src")
+    yield node.first("data-srcset", "srcset").strip().partition(" ")[0].rstrip(",")
 
 
 # --- Writing ---
@@ -2493,6 +2530,10 @@ class Writer:
         url = absolute(self.base_url, reference)
         self.spend(len(url) or len(self.base_url))
         return link_target(url)
+
+    def source(self, node: Node) -> str:
+        urls = map(self.address, filter(None, sources(node)))
+        return next(filter(None, urls), "")
 
     def blocks(self, children: Iterable[Node | str]) -> None:
         run: list[Node | str] = []
@@ -2736,12 +2777,13 @@ class Writer:
         alt = one_line(node.get("alt"))[:MAX_ALT_CHARS]
         if not alt or node.get("aria-hidden") == "true":
             return ""
+        if TEX_COMMAND.search(alt):
+            return tex_markup(f"${alt}$")
         if "emoji" in node.get("class"):
             return alt
         if SAYS_NOTHING.match(alt) and (alt.isascii() or len(alt) < 4):  # other scripts may have no spaces
             return ""
-        sources = filter(None, image_sources(node))
-        url = next(filter(None, map(self.address, sources)), "")
+        url = self.source(node)
         if not url or (alt == self.last_image and node.parent.tag == "noscript"):  # a lazy image's stand-in
             return ""
         self.last_image = alt
@@ -2751,13 +2793,10 @@ class Writer:
 
     def embed(self, node: Node, within: str) -> str:
         rest = self.inline(node.children, within)
-        source = node.first("data-src", "src", "data")
+        url = self.source(node)
         height = node.get("height")
         is_tiny = "%" not in height and number(height, EMBED_PIXELS) < EMBED_PIXELS
-        if not source or is_tiny or IN_LINK in within:
-            return rest
-        url = self.address(source)
-        if not url:
+        if not url or is_tiny or IN_LINK in within:
             return rest
         self.sheet.settle()
         label = node.first("title", "aria-label", "name") or node.tag
@@ -2766,7 +2805,7 @@ class Writer:
     def checkbox(self, node: Node, _within: str) -> str:
         if node.get("type") != "checkbox":
             return ""
-        in_task = node.parent.tag in ("li", "td") or "task" in node.parent.get("class")
+        in_task = node.parent.tag in ("li", "p", "td") or "task" in node.parent.get("class")
         if not in_task and "disabled" not in node.attrs:  # it is a form's, or opens a menu
             return ""
         return "[x] " if "checked" in node.attrs else "[ ] "
@@ -2864,7 +2903,7 @@ RECORD_FIELDS = """
 MAX_RECORD_DEPTH = 6
 # The elements that may say something about the page, or about other elements.
 TELLING_TAGS = STATING_TAGS | {"meta", "source", "sup"}
-TELLING_ATTRIBUTES = word_set("aria-controls id itemprop name rel role")
+TELLING_ATTRIBUTES = word_set("aria-controls id itemprop name rel role").union(TEX_ATTRIBUTES)
 
 
 def record_html(value: Json, depth: int = 0) -> str:

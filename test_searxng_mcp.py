@@ -480,6 +480,27 @@ MARKUP = {
         '<div class="tabs"><label>npm</label><label>pnpm</label></div><pre>a</pre>',
         "npm pnpm\n\n```\na\n```",
     ),
+    "tabs that their panels name": (
+        '<div><span><button role="tab" id="x">X</button></span><span><button role="tab" id="y">Y</button></span></div>'
+        '<div role="tabpanel" aria-labelledby="y">b</div><div role="tabpanel" aria-labelledby="x" hidden>a</div>',
+        "**Y**\n\nb\n\n**X**\n\na",
+    ),
+    "tabs with one panel": (
+        '<div><button role="tab">X</button><button role="tab" aria-selected="true">Y</button></div><pre>b</pre>',
+        "X Y (shown)\n\n```\nb\n```",
+    ),
+    "code in a table": (
+        '<table><tr>\n<td class="line-no">1<td class="code">a<tr>\n<td class="line-no">2<td class="code">  b</table>',
+        "```\na\n  b\n```",
+    ),
+    "changes in attributes": (
+        '<pre><span data-line data-diff="remove">a</span><span data-line data-diff="add">b</span></pre>',
+        "```\n-a\n+b\n```",
+    ),
+    "tex without delimiters": (
+        r'<span class="math">\frac{a}{b}*c*</span> <i data-tex="a_1"></i> <img alt="\sqrt{2}"> <img class="math">',
+        r"$\frac{a}{b}*c*$ $a_1$ $\sqrt{2}$ [formula]",
+    ),
     "changed lines": (
         '<pre><span class="line diff remove">a</span>\n<span class="line diff add">b</span>\n'
         '<span class="line inserted">+c</span></pre>',
