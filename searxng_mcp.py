@@ -851,7 +851,8 @@ def attribute_marks(attribute: str, value: str) -> int:
         style = "".join(value.lower().split())
         return sum(mark for mark, sign in STYLE_SIGNS.items() if sign.search(style))
     if attribute != "class":
-        return sign_marks([f"[{attribute}]", f"[{attribute}={value.lower().partition(';')[0]}]"])
+        value = value.lower().partition(";")[0]  # a type may have parameters
+        return sign_marks([f"[{attribute}]", f"[{attribute}={value}]"])
     if FIRST_WORDS.isdisjoint(name_words(value)):
         return 0
     marks = reduce(or_, map(name_marks, value.split()))
@@ -940,7 +941,8 @@ class Node:
 
     def previous(self) -> Node:
         """The nearest earlier sibling with text, or an empty node."""
-        earlier = Node("", self.parent.children[max(0, self.index - GLANCE) : self.index]).parts()
+        start = max(0, self.index - GLANCE)
+        earlier = Node("", self.parent.children[start : self.index]).parts()
         return earlier[-1] if earlier else Node("", [])
 
     def following(self) -> list[Node]:
@@ -985,7 +987,7 @@ class Builder:
         self.node = nodes[0]
         self.depth = 0
         self.ended_early = 0  # elements whose end tags are still to come
-        self.max_ended_early = MAX_PARSER_STEPS * 3 // len(source)  # a tag takes at least three bytes
+        self.max_ended_early = MAX_PARSER_STEPS // (source.count(b"<") + 1)
 
     def start(self, tag: str, attrs: Mapping[str, str]) -> None:
         if self.depth > MAX_DEPTH:
@@ -1052,9 +1054,12 @@ MENU_LINKS = 6
 
 def is_menu(source: str) -> bool:
     """Many links and few paragraphs, with no footnote, no link to the next page, and no half of a comment."""
-    if source.count("<a ") < MENU_LINKS + 4 * source.count("</p>") or "note" in source:
+    links = source.count("<a ")
+    if links < MENU_LINKS + 4 * source.count("</p>"):
         return False
-    return not re.search(r"rel=\W?[\w ]{0,30}next", source) and source.count("<!--") == source.count("-->")
+    if "note" in source or re.search(r"rel=\W?[\w ]{0,30}next", source):
+        return False
+    return source.count("<!--") == source.count("-->")
 
 
 def cut_menus(html: str) -> tuple[str, list[str]]:
@@ -1091,9 +1096,12 @@ def id_marks(node: Node) -> int:
     marks = name_marks(name) & ~(HIDDEN | FORMULA | CODE)
     if not marks or node.marks & HEADING or node.tag == "dt":
         return 0
+    words = set(name_words(name))
     for part in node.parts()[:4]:
-        if part.marks & HEADING and len(set(name_words(name)).difference(name_words(part.text()[:SIGN_CHARS]))) < 2:
-            return 0
+        if part.marks & HEADING:
+            title = name_words(part.text()[:SIGN_CHARS])
+            if len(words.difference(title)) < 2:
+                return 0
     return marks
 
 
@@ -1137,7 +1145,8 @@ def pick(node: Node, marks: int, rule: Callable[[Node], object], *, inline: bool
 
 
 def outward_links(node: Node) -> list[Node]:
-    return [each for each in node.glance() if each.tag == "a" and not each.attrs.get("href", "#").startswith("#")]
+    links = [each for each in node.glance() if each.tag == "a"]
+    return [link for link in links if not link.attrs.get("href", "#").startswith("#")]
 
 
 def is_footnote(node: Node) -> bool:
@@ -1154,7 +1163,9 @@ def drop(nodes: Iterable[Node]) -> None:
         node.anchors = () if block and node.size else node.anchors_within()
         node.label = node.text() if node.marks & WIDGET and not block else ""
         notes = pick(node, FOOTNOTE, is_footnote, inline=True)
-        node.refill(notes, sum(note.size for note in notes), sum(note.prose for note in notes))
+        size = sum(note.size for note in notes)
+        prose = sum(note.prose for note in notes)
+        node.refill(notes, size, prose)
         node.tag = ""
         node.attrs = NO_ATTRS
         node.marks = block
@@ -1171,6 +1182,7 @@ OFFER_NAMES = {
     "availability": "product:availability og:availability availability",
 }
 AMOUNT = re.compile(r"\d{1,12}(?:\.\d+)?")
+NOT_NEW = re.compile("Used|Refurbished|Damaged")
 THOUSANDS_MARK = re.compile(r"[.,](?=\d{3}[.,])|,(?=\d{3}$)")
 NUMBERED_PAGE = re.compile(r"(?:page|paged|pg|seite|start|offset)[=/_-]?\d|[/,_-]\d\d?(?:\.\w+|/)?$", re.I)
 REFRESH = re.compile(r"""([0-5]?)(?:\.\d*)? ?[;,] ?(?:url ?= ?)?["']?(.+?)["']?""", re.I)
@@ -1201,8 +1213,12 @@ def of_type(records: list[Json], pattern: str) -> list[Json]:
 
 def stated(value: Json) -> str:
     """The text of a JSON-LD value, which may be a name, a thing with a name, or a list of either."""
-    names = (item.get("name") if isinstance(item, dict) else item for item in as_list(value))
-    return ", ".join(one_line(unescape(str(name))) for name in names if isinstance(name, str | int | float))
+    names = []
+    for item in as_list(value):
+        name = item.get("name") if isinstance(item, dict) else item
+        if isinstance(name, str | int | float):
+            names.append(one_line(unescape(str(name))))
+    return ", ".join(names)
 
 
 def amount_of(value: Json) -> float:
@@ -1214,7 +1230,8 @@ def amount_of(value: Json) -> float:
 
 def price_of(offers: list[Json]) -> str:
     """The range of prices for the thing when new, in the first currency named."""
-    offers = [each for each in offers if not re.search("Used|Refurb|Damaged", str(each.get("itemCondition")))] or offers
+    new = [each for each in offers if not NOT_NEW.search(str(each.get("itemCondition")))]
+    offers = new or offers
     specified = [each for each in held_in(offers, "priceSpecification") if "priceType" not in each]  # no list prices
     amounts = defaultdict(list)
     for offer in offers + specified:
@@ -1224,8 +1241,10 @@ def price_of(offers: list[Json]) -> str:
         return ""
     currency = next(iter(amounts))
     ends = sorted({min(amounts[currency]), max(amounts[currency])})
-    price = " to ".join(f"{amount:.2f}" for amount in ends) + f" {currency}".rstrip()
-    states = [" ".join(name_words(stated(each.get("availability")).rpartition("/")[2])) for each in offers]
+    price = " to ".join(f"{amount:.2f}" for amount in ends)
+    price = f"{price} {currency}".rstrip()
+    names = (stated(each.get("availability")).rpartition("/")[2] for each in offers)
+    states = [" ".join(name_words(name)) for name in names]
     state = "in stock" if "in stock" in states else states[0]
     return f"{price}, {state}" if state else price
 
@@ -1257,18 +1276,21 @@ class Statements:
         if node.tag == "meta" or "itemprop" in node.attrs:
             name = node.first("property", "name", "itemprop", "http-equiv").lower()
             if name != "refresh" or node.parent.tag != "noscript":
-                self.values[name].append(node.first("content", "href", "datetime") or node.text()[:SIGN_CHARS])
+                value = node.first("content", "href", "datetime")
+                self.values[name].append(value or node.text()[:SIGN_CHARS])
         for relation in node.get("rel").lower().split():
             self.values[f"rel={relation}"].append(node.get("href"))
         if node.tag in STATING_TAGS and is_statement(node):
-            self.values[f"<{node.tag}>"].append(node.label or node.first("href", "datetime"))
+            value = node.label or node.first("href", "datetime")
+            self.values[f"<{node.tag}>"].append(value)
 
     def all(self, names: str) -> list[str]:
         """The values of these tags or, for a name after @, of that field in the records that describe the page."""
         found = []
         for name in names.split():
             if name.startswith("@"):
-                found += [stated(each.get(name[1:])) for each in of_type(self.records, "^(?!.*(?:Review|Comment))")]
+                records = of_type(self.records, "^(?!.*(?:Review|Comment))")
+                found += [stated(each.get(name[1:])) for each in records]
             else:
                 found += map(one_line, self.values[name])
         return list(filter(None, found))
@@ -1301,14 +1323,17 @@ class Statements:
         is_post = self.is_article or root.holds & STORY
         for reference in self.all("rel=next")[:GLANCE]:
             url = absolute(base, reference)
-            if url.startswith("http") and reference[0] != "#" and (NUMBERED_PAGE.search(url) or not is_post):
+            leads_away = url.startswith("http") and not reference.startswith("#")
+            if leads_away and (NUMBERED_PAGE.search(url) or not is_post):
                 return link_target(url)
         return ""
 
     def refresh(self, base: str, root: Node) -> str:
         """Where a <meta refresh> sends the reader at once. A later one is a reload or a time-out."""
         match = REFRESH.fullmatch(self.first("refresh")[:MAX_URL_CHARS])
-        if not match or (number(match[1], 0) > 1 and root.prose > LITTLE_TEXT * 3):
+        if not match:
+            return ""
+        if number(match[1], 0) > 1 and root.prose > LITTLE_TEXT * 3:
             return ""
         target = absolute(base, match[2]).partition("#")[0]
         return target if target.startswith("http") else ""
@@ -1364,7 +1389,9 @@ def typed_tex(node: Node) -> str:
         return node.get("alt")
     if tex := node.first(*TEX_ATTRIBUTES):
         return tex
-    if len(node.text()) > MAX_FORMULA_CHARS or any(each.tag in ("code", "pre") for each in node.lineage()):
+    if len(node.text()) > MAX_FORMULA_CHARS:
+        return ""
+    if any(each.tag in ("code", "pre") for each in node.lineage()):
         return ""
     text = one_line(node.text())
     is_bare = not node.parts() and not node.marks & BLOCK and TEX_COMMAND.search(text)
@@ -1394,7 +1421,8 @@ def formula_text(node: Node) -> str:
 
 
 def mend_formula(node: Node) -> None:
-    if "MathJax" in node.get("class") and any(each.tag == "script" for each in node.following()[:2]):
+    has_script = any(each.tag == "script" for each in node.following()[:2])
+    if has_script and "MathJax" in node.get("class"):
         drop([node])  # MathJax 2 keeps the source in that script
         return
     text = formula_text(node)
@@ -1433,8 +1461,10 @@ def mend_lines(node: Node) -> None:
         node.tag = "pre"
         node.mark(BLOCK | PRE)
     elif node.marks & KEEPS_LINES:
-        pieces = (re.split("(\n)", child) if isinstance(child, str) else [child] for child in node.children)
-        node.children = [Node("br", [" "]) if piece == "\n" else piece for piece in chain.from_iterable(pieces)]
+        pieces: list[Node | str] = []
+        for child in node.children:
+            pieces += re.split("(\n)", child) if isinstance(child, str) else [child]
+        node.children = [Node("br", [" "]) if piece == "\n" else piece for piece in pieces]
 
 
 CODE_LANGUAGE = re.compile(r"\b(?:(?:language|lang|highlight(?:-source)?)-|brush: ?|sourceCode )([\w+#]+)")
@@ -1468,9 +1498,11 @@ def tabs_of(strip: Node) -> list[Node]:
     """The labels in a strip of tabs. There are none if it holds much else."""
     if strip.size > LITTLE_TEXT or strip.holds & PRE:
         return []
-    tabs = [each for each in islice(strip.walk(), GLANCE * 10) if each.get("role") == "tab" and each.size]
+    inner = islice(strip.walk(), GLANCE * 10)  # each tab may have a drawing
+    tabs = [each for each in inner if each.get("role") == "tab" and each.size]
     tabs = tabs or [part for part in strip.parts() if part.tag in TAB_TAGS]
-    is_strip = len(tabs) > 1 and sum(tab.size for tab in tabs) > strip.size / 2
+    size = sum(tab.size for tab in tabs)
+    is_strip = len(tabs) > 1 and size > strip.size / 2
     return tabs if is_strip else []
 
 
@@ -1489,7 +1521,8 @@ def tab_panels(strip: Node, tabs: list[Node], ids: Mapping[str, Node]) -> list[N
         after = [each for each in holder.following() if each.holds & BLOCK]
         choices.append([each for each in after if each.get("role") == "tabpanel"] or after)
         choices += [first.blocks() for first in after[:1]]
-    panels = next((choice for choice in choices if len(set(choice)) == len(choice) == len(tabs)), [])
+    fitting = (choice for choice in choices if len(set(choice)) == len(choice) == len(tabs))
+    panels = next(fitting, [])
     order = {tab.attrs.get("id"): index for index, tab in enumerate(tabs)}
     return sorted(panels, key=lambda panel: order.get(panel.get("aria-labelledby"), 0))
 
@@ -1539,7 +1572,8 @@ def relate(node: Node, ids: Mapping[str, Node]) -> None:
     elif role == "main" and node.size > LITTLE_TEXT:
         node.mark(MAIN)
     elif role == "tab" and not outward_links(node):
-        next((each for each in node.lineage() if each.size > node.size), node).mark(TABS)
+        larger = (each for each in node.lineage() if each.size > node.size)
+        next(larger, node).mark(TABS)
     elif not node.attrs.keys().isdisjoint(TEX_ATTRIBUTES):
         node.mark(FORMULA)
 
@@ -1547,7 +1581,8 @@ def relate(node: Node, ids: Mapping[str, Node]) -> None:
 def mend(root: Node, ids: Mapping[str, Node]) -> None:
     for formula in pick(root, FORMULA, is_formula, inline=True):
         mend_formula(formula)
-    for node in pick(root, PRE | CODE | KEEPS_LINES | TABLE, lambda n: n.marks & PRE or keeps_lines(n), inline=True):
+    marks = PRE | CODE | KEEPS_LINES | TABLE
+    for node in pick(root, marks, lambda each: each.marks & PRE or keeps_lines(each), inline=True):
         if not node.marks & PRE:
             mend_lines(node)
         if node.marks & PRE:
@@ -1558,12 +1593,13 @@ def mend(root: Node, ids: Mapping[str, Node]) -> None:
 
 # --- Leaving out what is not seen ---
 
-LINE_NUMBERS = re.compile(r"[\d\s]+")
+LINE_NUMBERS = re.compile(r"[0-9 \t\r\n\xa0]++")
 UNVEILED_SHARE = 0.7  # of the page's prose: so much is hidden only until a script has run
 
 
 def in_sentence(node: Node) -> bool:
-    beside = Node("", node.parent.children[max(0, node.index - 2) : node.index + 3])
+    start = max(0, node.index - 2)
+    beside = Node("", node.parent.children[start : node.index + 3])
     return node.parent.size - node.size > WORD_CHARS and any(beside.texts())
 
 
@@ -1583,12 +1619,16 @@ def is_control(button: Node) -> bool:
 
 def is_revealed(node: Node, root: Node) -> bool:
     """Whether people get to see a hidden element: a tab, an accordion's panel, or a page that a script unveils."""
-    if node.marks & REVEALED or node.holds & MAIN or node.get("id").startswith("S:"):  # React streams pages so
+    if node.marks & REVEALED or node.holds & MAIN:
         return True
-    if node.holds & BLOCK and node.parent.marks & (REVEALED | CALLOUT) and node.parent.tag != "body":
+    if node.get("id").startswith("S:"):  # React streams the parts of a page so
+        return True
+    parent = node.parent
+    if node.holds & BLOCK and parent.marks & (REVEALED | CALLOUT) and parent.tag != "body":
         return True
     title = node.previous()
-    if title.tag not in ("", "p") and title.size < LINE_CHARS and node.parent.size == title.size + node.size:
+    is_pair = parent.size == title.size + node.size
+    if is_pair and title.tag not in ("", "p") and title.size < LINE_CHARS:
         return title.tag == "button" or "aria-expanded" in title.attrs or is_question(title)
     is_titled_elsewhere = root.holds & ~node.holds & TITLE
     return node.prose > max(LITTLE_TEXT, root.prose * UNVEILED_SHARE) and not is_titled_elsewhere
@@ -1609,7 +1649,8 @@ def is_unseen(node: Node, root: Node) -> bool:
 
 
 def drop_unseen(root: Node) -> None:
-    drop(pick(root, HIDDEN | SIZELESS | WIDGET | GUTTER | CONTROL, partial(is_unseen, root=root), inline=True))
+    marks = HIDDEN | SIZELESS | WIDGET | GUTTER | CONTROL
+    drop(pick(root, marks, partial(is_unseen, root=root), inline=True))
 
 
 # --- Selecting the main content ---
@@ -1770,7 +1811,8 @@ def is_statistic(line: Node) -> bool:
     """Of the profile beside a post, only the name and the date matter."""
     if line.linked or line.size > PHRASE_CHARS:
         return False
-    return "name" not in line.get("class").lower() and all(each.tag != "time" for each in line.glance())
+    is_dated = any(each.tag == "time" for each in line.glance())
+    return not is_dated and "name" not in line.get("class").lower()
 
 
 def paragraph_runs(node: Node, runs: Counter[Node]) -> Counter[Node]:
@@ -1805,7 +1847,9 @@ def twins(root: Node) -> list[Node]:
         if not LABEL_CHARS < node.size < node.parent.size or node.tag in NEVER_TWINS:
             return False
         first = firsts.setdefault((node.tag, node.size), node)
-        if first is node or node.holds & PROFILE or node.previous().marks & (HEADING | TITLE) == HEADING:
+        if first is node or node.holds & PROFILE:
+            return False
+        if node.previous().marks & (HEADING | TITLE) == HEADING:
             return False
         return node.size < MAX_TWIN_CHARS and first.text().split() == node.text().split()
 
@@ -2101,7 +2145,8 @@ def link_target(url: str) -> str:
 
 def backticks(code: str, least: int) -> str:
     """A run of backticks that the code does not hold."""
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", code))])
+    longest = max(map(len, re.findall("`+", code)), default=0)
+    return "`" * max(least, longest + 1)
 
 
 def fenced(code: str, language: str = "") -> str:
@@ -2109,14 +2154,19 @@ def fenced(code: str, language: str = "") -> str:
     return f"{fence}{language}\n{code}\n{fence}"
 
 
+def is_flanking(outer: str, inner: str) -> bool:
+    """CommonMark's condition for a mark between these characters to open or close emphasis."""
+    return inner.isalnum() or not (outer.isalnum() or outer == "\0")
+
+
 def settle_emphasis(match: re.Match[str]) -> str:
     """Where CommonMark would show the marks as text, drop them. Struck text needs them, and gets spaces instead."""
     before = match.string[match.start() - 1 : match.start()]
     after = match.string[match.end() : match.end() + 1]
-    edges = ((before, match[2][:1]), (after, match[2][-1:]))
-    if all(inner.isalnum() or not (outer.isalnum() or outer == "\0") for outer, inner in edges):
+    mark, text = match.groups()
+    if is_flanking(before, text[:1]) and is_flanking(after, text[-1:]):
         return match[0]
-    return f" {match[0]} " if match[1] == "~~" else match[2]
+    return f" {match[0]} " if mark == "~~" else text
 
 
 def escape_text(text: str) -> str:
@@ -2150,7 +2200,8 @@ def wrap(opening: str, text: str, closing: str) -> str:
     if not INVISIBLE.sub("", core).strip():
         return text
     before, _, after = text.partition(core)
-    return f"{before}\0{opening}\0{core.replace(BREAK, ' ')}\0{closing}\0{after}"
+    core = core.replace(BREAK, " ")
+    return f"{before}\0{opening}\0{core}\0{closing}\0{after}"
 
 
 def linked(label: str, url: str) -> str:
@@ -2184,7 +2235,8 @@ DIFF_SIGNS = {ADDED: "+", REMOVED: "-"}
 
 def is_line_number(node: Node) -> bool:
     """A number that is not copied, or not read out, with the code."""
-    return node.size < WORD_CHARS and node.text().strip().isdigit() and bool(UNCOPIED.search(str(node.attrs)))
+    is_number = node.size < WORD_CHARS and node.text().strip().isdigit()
+    return is_number and bool(UNCOPIED.search(str(node.attrs)))
 
 
 def diff_sign(node: Node) -> str:
@@ -2299,6 +2351,13 @@ def table_rows(node: Node, rows: list[list[Node]], strays: list[Node | str]) -> 
             table_rows(child, rows, strays)
 
 
+def overflows_cell(cell: Node) -> bool:
+    """A Markdown cell can hold neither a table nor lines of code."""
+    if cell.holds & TABLE:
+        return True
+    return bool(cell.holds & PRE) and "\n" in cell.text().strip()
+
+
 def is_page_column(cell: Node) -> bool:
     return cell.size > (CELL_CHARS if cell.holds & HEADING else CELL_CHARS * 2)
 
@@ -2309,8 +2368,8 @@ def is_layout(table: Node, rows: list[list[Node]]) -> bool:
         return True
     if table.get("role") in ("presentation", "none"):
         return True
-    if any(cell.holds & TABLE or (cell.holds & PRE and "\n" in cell.text().strip()) for cell in cells):
-        return True  # a Markdown cell can hold neither
+    if any(map(overflows_cell, cells)):
+        return True
     is_headed = any(cell.tag == "th" for cell in cells)
     return not is_headed and any(map(is_page_column, cells))
 
@@ -2335,7 +2394,11 @@ def table_grid(rows: list[list[tuple[Node, str]]]) -> list[list[str]]:
             column += width
         grid.append({column: text for column, text in line.items() if text})
     used = sorted(set().union(*grid))
-    return [[line.get(column, "") for column in used[: bisect_right(used, max(line, default=-1))]] for line in grid]
+    lines = []
+    for line in grid:
+        width = bisect_right(used, max(line, default=-1))
+        lines.append([line.get(column, "") for column in used[:width]])
+    return lines
 
 
 ICON_NAMES = {
@@ -2378,7 +2441,9 @@ EMBED_PIXELS = 60  # a lower frame is a button or a tracker
 
 def sources(node: Node) -> Iterator[str]:
     """The likeliest first. What is loaded lazily keeps its source aside, and has a placeholder in `src`."""
-    yield from (value for name, value in node.attrs.items() if LAZY_SOURCE.fullmatch(name) and NAMES_FILE.search(value))
+    for name, value in node.attrs.items():
+        if LAZY_SOURCE.fullmatch(name) and NAMES_FILE.search(value):
+            yield value
     yield node.get("src")
     yield node.first("data-srcset", "srcset").strip().partition(" ")[0].rstrip(",")
 
@@ -2439,7 +2504,8 @@ class Sheet:
 
     def add(self, line: str, gap: str) -> None:
         """Add a row, and say what follows it."""
-        self.rows.append(self.gap + (self.opening + line if line else self.margin.rstrip()))
+        text = self.opening + line if line else self.margin.rstrip()
+        self.rows.append(self.gap + text)
         self.opening = self.margin
         self.gap = gap
 
@@ -2487,7 +2553,8 @@ class Sheet:
         def start(row: int) -> int:
             return cast("re.Match[str]", GAP.match(markdown, ends[row])).end()
 
-        anchors = {name: start(row) for name, row in self.anchors.items() if row < bisect_left(ends, ends[-1])}
+        filled = bisect_left(ends, len(markdown))  # the rows after these are empty
+        anchors = {name: start(row) for name, row in self.anchors.items() if row < filled}
         entries = [
             Entry(term, start(each.start), ends[each.end])
             for each in self.definitions
@@ -2501,7 +2568,7 @@ class Sheet:
 IN_EMPHASIS = "*"
 IN_LINK = "["
 IN_ONE_ROW = "|"
-EMPHASIS = {"b": "**", "strong": "**", "i": "*", "em": "*", "del": "~~", "s": "~~", "strike": "~~"}
+EMPHASIS = {"b": "**", "del": "~~", "em": "*", "i": "*", "s": "~~", "strike": "~~", "strong": "**"}
 PERMALINK_MARKS = word_set("¶ # § 🔗 ↩ ↩︎ ↑ ^")
 READS_UNRAISED = re.compile(r"\W*|st|nd|rd|th|TM|\[.*\]")  # signs, ordinals and footnote marks
 
@@ -2632,7 +2699,8 @@ class Writer:
         self.sheet.settle()
         blank_rows = len(text) - len(code)
         for name, row in listing.anchors:
-            self.sheet.anchors.setdefault(name, self.sheet.row + max(0, 1 + row - blank_rows))
+            below_fence = max(0, 1 + row - blank_rows)
+            self.sheet.anchors.setdefault(name, self.sheet.row + below_fence)
         self.sheet.write(fenced(code, node.label))
 
     def quotation(self, node: Node) -> None:
@@ -2685,7 +2753,8 @@ class Writer:
         if width := max(map(len, grid), default=0):
             grid[0] += [""] * (width - len(grid[0]))
             grid.insert(1, ["---"] * width)
-            self.sheet.write("\n".join(f"| {' | '.join(row)} |" for row in grid))
+            lines = (f"| {' | '.join(row)} |" for row in grid)
+            self.sheet.write("\n".join(lines))
 
     def cells(self, rows: list[list[Node]]) -> list[list[tuple[Node, str]]]:
         """Each cell with its text, in the rows that have any."""

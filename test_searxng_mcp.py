@@ -721,6 +721,11 @@ def test_deep_nesting_keeps_every_word_in_order(opening):
     assert len(markdown) < 300_000
 
 
+def test_large_page_of_unclosed_tags_is_read():
+    html = "".join(f"<font>w{number} {PROSE}" for number in range(4000))
+    assert len(re.findall(r"w\d+", html_to_markdown(html))) == 4000
+
+
 def test_page_built_to_be_slow_is_finished_or_refused():
     assert html_to_markdown(f"<p {' '.join(f'a{number}=1' for number in range(100_000))}>text") == "text"
     with pytest.raises(Failure, match="nested too deeply"):
