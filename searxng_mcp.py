@@ -71,7 +71,7 @@ from html import escape as escape_html
 from html import unescape
 from http.client import responses
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
-from itertools import accumulate, chain, count, islice, pairwise, repeat, zip_longest
+from itertools import accumulate, chain, count, dropwhile, islice, pairwise, repeat, zip_longest
 from operator import attrgetter, or_
 from pathlib import Path
 from typing import (
@@ -3057,10 +3057,11 @@ TABLE_HEAD = re.compile(r"^\|.{0,2000}+\n\|[-:| ]{1,2000}+\n", re.M)
 BREAKS = ("\n\n", "\n\r\n", "\n", ". ", "。", " ")  # where text may be cut, the best first
 # An escape, a code span, or a link. No part of it runs past the start of the next, which keeps the search linear.
 INLINE_MARKUP = re.compile(
-    r"""\\(?P<escaped>[!-/:-@\[-`{-~])
-      | (?<!`)(?P<ticks>`{1,9})(?!`) (?P<code>[^\n]{1,999}?) (?<!`)(?P=ticks)(?!`)
-      | (?P<opening>!?\[) (?P<label>(?:[^\[\]\\\n]++ | \\. | \[(?:[^\[\]\\\n]++ | \\.)*+\])*+)
-        \]\( (?P<target>(?:[^()\n]++ | \([^()\n]*+\))*+) \)""",
+    r"""(?=[\\`!\[])  # a quick test of the first character, which halves the time
+      (?: \\(?P<escaped>[!-/:-@\[-`{-~])
+        | (?<!`)(?P<ticks>`{1,9})(?!`) (?P<code>[^\n]{1,999}?) (?<!`)(?P=ticks)(?!`)
+        | (?P<opening>!?\[) (?P<label>(?:[^\[\]\\\n]++ | \\. | \[(?:[^\[\]\\\n]++ | \\.)*+\])*+)
+          \]\( (?P<target>(?:[^()\n]++ | \([^()\n]*+\))*+) \) )""",
     re.X,
 )
 # Markup that is not to be shown is overwritten with this and not cut out, so that offsets hold with links and without.
@@ -4256,7 +4257,7 @@ def page_number(url: str) -> tuple[str, int]:
 def linked_next_page(markdown: str, url: str) -> str:
     """rel=next is lost in Markdown, but a link to this address with the next number says as much."""
     series, current = page_number(url)
-    targets = (match["target"] or "" for match in INLINE_MARKUP.finditer(markdown))
+    targets = filter(PAGE_NUMBER.search, re.findall(r"\]\((http[^()\s]++)\)", markdown))
     return next((target for target in targets if page_number(target) == (series, current + 1)), "")
 
 
@@ -4277,15 +4278,13 @@ def is_text(line: str) -> bool:
 
 
 def without_link_runs(markdown: str) -> str:
-    """Menus stand before and after the text."""
+    """Menus stand before and after the text, but links that its last line leads up to are part of it."""
     lines = markdown.split("\n")
-    kept = [at for at, line in enumerate(lines) if is_text(line)]
-    if not kept:
-        return markdown.strip()
-    last = lines[kept[-1]]
-    leads_to_links = last.startswith("#") or last.rstrip().endswith(":")
-    end = len(lines) if leads_to_links else kept[-1] + 1
-    return "\n".join(lines[kept[0] : end]).rstrip()
+    while lines and not is_text(lines[-1]):
+        lines.pop()
+    if not lines or lines[-1].startswith("#") or lines[-1].rstrip().endswith(":"):
+        lines = markdown.split("\n")
+    return "\n".join(dropwhile(lambda line: not is_text(line), lines)).rstrip() or markdown.strip()
 
 
 def doubt_about(markdown: str) -> str:
