@@ -3233,6 +3233,10 @@ class Document:
 
         return pattern.sub(outside_code, self.text) if self.is_markdown else self.text
 
+    def line_at(self, offset: int) -> Part:
+        index = bisect_right(self.line_starts, min(offset, len(self.text) - 1))
+        return Part(self, self.line_starts[index - 1], self.line_starts[index])
+
     def fence_at(self, offset: int) -> Fence | None:
         """The fence that a cut at this offset would split."""
         fence = last_begun(self.fences, offset - 1)
@@ -3245,7 +3249,7 @@ class Document:
     def table_head(self, offset: int) -> str:
         """The header of the table in whose midst a row starts."""
         if not self.text.startswith("|", offset) or TABLE_HEAD.match(self.text, offset):
-            return self.columns if offset else ""
+            return self.columns if offset > self.text.find(self.columns.strip()) else ""
         index = bisect_right(self.table_heads, offset, key=re.Match.end)
         return self.shown(self.table_heads[index - 1][0]) if index else ""
 
@@ -3692,7 +3696,7 @@ def select_fragment(document: Document, fragment: str) -> tuple[Part, str]:
         name = clip(literal(fragment), 40)
         return page, f"#{name} names nothing here, so this is the whole page; try find or section."
     first_text = page.end - len(document.text[start:].lstrip())
-    start = document.text.rfind("\n", 0, first_text) + 1  # of that line
+    start = document.line_at(first_text).start
     around = filter(None, (document.entry_at(start), last_begun(document.headings, start)))
     section = max(around, key=start_of, default=Section("the top", start, page.end))
     note = f"Section: {clip(section.title, 50)} (from the URL's #fragment; drop it for the whole page)"
@@ -3838,19 +3842,17 @@ def places_of(needle: str, text: str) -> list[int]:
 def context_of(match: Part) -> Part:
     """Its line, and the next if little follows it. A row stands alone, and a term comes with its definition."""
     document = match.document
-    text = document.text
-    start = text.rfind("\n", max(0, match.start - CONTEXT_CHARS), match.start) + 1
+    start = document.line_at(match.start).start
+    entry = document.entry_at(match.start)
+    if document.columns or document.text.startswith("|", start):
+        end = document.line_at(match.end - 1).end
+    elif entry and entry.start == start:
+        end = entry.end
+    else:
+        end = document.line_at(match.end + AFTER_CHARS).end
     if match.start - start > CONTEXT_CHARS:
         start = match.start - CONTEXT_CHARS // 4
-    entry = document.entry_at(match.start)
-    if document.columns or text.startswith("|", start):
-        end = text.find("\n", match.end, match.end + CONTEXT_CHARS)
-    elif entry and entry.start == start:
-        end = Part(document, match.end, entry.end).cut(CONTEXT_CHARS).end
-    else:
-        end = text.find("\n", match.end + AFTER_CHARS, match.end + CONTEXT_CHARS // 2)
-    if end < match.end:
-        end = match.end + CONTEXT_CHARS // 4
+    end = Part(document, match.end, max(end, match.end)).cut(CONTEXT_CHARS).end
     heading = last_begun(document.headings, end - 1)
     if heading and heading.start >= match.end:  # what follows is about something else
         end = heading.start
@@ -4151,6 +4153,12 @@ def parse_json(text: str) -> Json:
     return None
 
 
+def header_row(table: str) -> str:
+    """The first line that has most of the columns. A title may stand above it."""
+    cells = {line: len(re.findall(r"\w[^,;\t]*", line)) for line in table[:9000].splitlines()[:9]}
+    return next((clip(line, 1000) + "\n" for line in cells if cells[line] * 2 > max(cells.values())), "")
+
+
 def text_page(download: Download) -> Page:
     """A file as it is."""
     text = download.text()
@@ -4160,7 +4168,7 @@ def text_page(download: Download) -> Page:
         document = Document(re.sub(r"\r(?!\n)", "\n", text), is_file=True)
     else:
         is_table = re.search(r"\.[ct]sv$|csv|tab-separated", f"{download.content_type} {download.file_name}", re.I)
-        columns = clip(text[:2000].splitlines()[0], 1000) + "\n" if is_table else ""
+        columns = header_row(text) if is_table else ""
         document = Document(text, is_markdown=False, is_file=True, columns=columns)
     return download.page(document, Facts(), warning=require_legible(download, document))
 
@@ -4177,7 +4185,7 @@ def binary_failure(content_type: str) -> Failure:
 
 # --- Markdown that others made of a page ---
 
-FRONT_MATTER = re.compile(r"---\n(?=[\w-]++:)(?:(?!---)[\w \t-].*+\n)++---[ \t]*+(?:\n|\Z)")
+FRONT_MATTER = re.compile(r"--- *+\n(?=[\w-]++:)(?:(?!---)[\w \t-].*+\n)++---[ \t]*+(?:\n|\Z)")
 FRONT_MATTER_FIELD = re.compile(r"^(\w++): *+(.*)", re.M)
 LINK_DEFINITION = re.compile(r"^(?P<name> {0,3}\[(?!\^)[^\]\n]{1,200}\]: *+)(?P<target>\S++)$", re.M)
 SKIP_LINK = re.compile(r"^(?: *+\[[^\[\]\n]*+\]\(#[^()\n]*+\))++ *+\n", re.M)

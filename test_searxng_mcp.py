@@ -1291,12 +1291,15 @@ def test_find_counts_the_text_as_people_see_it(options, count):
     assert re.search(r"(\d+) matches", view(EXACT, **options))[1] == str(count)
 
 
-async def test_match_comes_with_its_line_and_its_header_row(world, call):
+@cases(("top", "line_end"), [("name,depth", "\r\n"), ("Ports,\rname,depth", "\r")])
+async def test_match_comes_with_its_line_and_its_header_row(world, call, top, line_end):
     rows = [f"port{number},{number}" for number in range(99)]
-    world.site.serve("/a.csv", "\r\n".join(["name,depth", *rows]), kind="text/csv")
+    world.site.serve("/a.csv", line_end.join([top, *rows]), kind="text/csv")
     world.site.serve("/", "<h2>Ports</h2><table><tr><th>name<th>depth" + "<tr><td>a<td>1" * 50 + "<tr><td>b<td>77")
     text = await call.ok("read_urls", urls=["http://site.example/a.csv", "http://site.example/"], find="77")
-    assert re.search(r"\[… line 79 \| offset=\d+\]\nname,depth\nport77,77\n\n\[2 of 2 matches.\]", text)
+    assert re.search(
+        rf"\[… line {78 + len(top.split())} \| offset=\d+\]\nname,depth\nport77,77\n\n\[2 of 2 matches.\]", text
+    )
     assert re.search(r"\[… Ports \| offset=\d+\]\n\| name \| depth \|\n\| --- \| --- \|\n\| b \| 77 \|\n", text)
 
 
@@ -1339,7 +1342,7 @@ def test_following_the_hints_yields_every_match():
         (b"a\0b", "text/plain", "a\0b"),
         (b"# A\r\rb", "text/markdown", "# A\n\nb"),
         ("Seen\U000e0041\U000e0042".encode(), "text/markdown", "Seen"),
-        (b"---\ntitle: T\n---\n\n# Offered", "text/markdown", "# Offered"),
+        (b"--- \ntitle: T\n---\n\n# Offered", "text/markdown", "# Offered"),
     ],
 )
 async def test_body_is_read_as_it_declares_itself(world, call, body, kind, expected):
