@@ -4820,7 +4820,9 @@ class Workers:
     def __init__(self, config: Config) -> None:
         self.memory = max(WORKER_BYTES, 40 * config.max_bytes)
         self.threads = anyio.CapacityLimiter(32)
-        self.processes = asyncio.Semaphore(min((os.cpu_count() or 1) + 2, 8))  # a slow file or two don't block the rest
+        cores = min(os.cpu_count() or 1, 8)
+        self.large_pages = asyncio.Semaphore(cores)  # with more at once, each would only finish later
+        self.unbounded = asyncio.Semaphore(cores + 2)  # so that a slow file or two don't block the rest
         self.idle: list[Child] = []
         self.retirement: asyncio.TimerHandle | None = None
 
@@ -4832,7 +4834,7 @@ class Workers:
     async def run(self, work: Callable[[], Page], size: float) -> Page:
         if size <= LARGE_BYTES:
             return await self.in_thread(work)
-        async with self.processes:
+        async with self.unbounded if math.isinf(size) else self.large_pages:
             outcome = await self.in_process(work)
         if isinstance(outcome, Failure):
             raise outcome
