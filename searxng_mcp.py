@@ -71,7 +71,7 @@ from html import escape as escape_html
 from html import unescape
 from http.client import responses
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
-from itertools import accumulate, chain, count, dropwhile, islice, pairwise, repeat, zip_longest
+from itertools import accumulate, chain, count, dropwhile, islice, pairwise, repeat, starmap, zip_longest
 from operator import attrgetter, or_
 from pathlib import Path
 from typing import (
@@ -170,7 +170,7 @@ def as_failure(error: Exception) -> Failure:
 # ---------------------------------------------------------------------------------------------------------------------
 # Settings
 #
-# For later sections: the limits, the parsers, Config, HttpConfig, read_settings.
+# For later sections: the limits, the parsers, EMBEDDED, Config, HttpConfig, read_settings.
 # ---------------------------------------------------------------------------------------------------------------------
 
 MAX_QUERY_CHARS = 2_000
@@ -489,7 +489,7 @@ def read_settings(kind: type[Settings], environ: Mapping[str, str]) -> Settings:
 # ---------------------------------------------------------------------------------------------------------------------
 # Requests
 #
-# For later sections: Parameter, SearchRequest, ReadRequest, BatchRequest, paragraph_numbers.
+# For later sections: the limits, Parameter, SearchRequest, ReadRequest, BatchRequest, paragraph_numbers.
 # ---------------------------------------------------------------------------------------------------------------------
 
 MAX_URLS = 10
@@ -3038,7 +3038,7 @@ def html_to_markdown(html: str, url: str = "") -> str:
 # ---------------------------------------------------------------------------------------------------------------------
 # Documents
 #
-# For later sections: the text helpers, Section, Document, Page, Part, best_passages, choose_passages.
+# For later sections: the helpers for text and markup, Section, Document, Part, Page, and those that pick passages.
 # ---------------------------------------------------------------------------------------------------------------------
 
 FENCE_LINE = re.compile(
@@ -3904,21 +3904,21 @@ def matches_view(part: Part, original: Document, needle: str, budget: int) -> st
 
 
 def page_header(page: Page, note: str, budget: int) -> str:
-    def stated(label: str, text: str, most: int = 100) -> str:
+    def fact(label: str, text: str, most: int = 100) -> str:
         return text and f"{label}: {clip(literal(text[: most + 1]), most)}"
 
     facts = page.facts
     next_page = link_target(facts.next_page)
     if len(next_page) > budget // 4:  # half an address is of no use
         next_page = "raise max_chars"
-    byline = [f"Reader: {page.reader}", stated("Author", facts.author), stated("Published", facts.published)]
+    byline = [f"Reader: {page.reader}", fact("Author", facts.author), fact("Published", facts.published)]
     lines = [
-        stated("Title", facts.title or "(none)", 200),
+        fact("Title", facts.title or "(none)", 200),
         f"URL: {page.url}",
         join_filled(" | ", *byline),
-        stated("Price", facts.price),
+        fact("Price", facts.price),
         next_page and f"Next page: {next_page}",
-        stated("Warning", page.warning, 300),
+        fact("Warning", page.warning, 300),
         note,
     ]
     shows = [partial(clip, line) for line in lines if line]
@@ -3953,7 +3953,7 @@ def show_page(page: Page, request: ReadRequest, budget: int, frame: str = "{}") 
 # ---------------------------------------------------------------------------------------------------------------------
 # Converters
 #
-# For later sections: Download, converter_for, the functions named *_page, effort.
+# For later sections: Download, converter_for, effort, the converters (*_page), and their steps for Markdown.
 # ---------------------------------------------------------------------------------------------------------------------
 
 BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -4084,7 +4084,7 @@ STAND_INS = (
         most_chars=SHELL_CHARS,  # guides to loading have this title too
     ),
 )
-PHRASE_CHARS = 400  # a longer page only mentions the phrase
+MENTION_CHARS = 400  # a longer page only mentions the phrase
 SUSPECT_CHARS = 20_000  # no stand-in is longer, even with its links
 
 
@@ -4095,7 +4095,7 @@ def stand_in_for(page: Page, text: str, leniency: int) -> StandIn | None:
     for stand_in in STAND_INS:
         if len(text) < stand_in.most_chars * leniency and any(map(stand_in.is_title, titles)):
             return stand_in
-        if len(text) < PHRASE_CHARS and re.search(stand_in.phrase, text, re.I):
+        if len(text) < MENTION_CHARS and re.search(stand_in.phrase, text, re.I):
             return stand_in
     return None
 
@@ -4555,7 +4555,7 @@ def effort(download: Download, converter: Converter) -> float:
 # ---------------------------------------------------------------------------------------------------------------------
 # Scheduling
 #
-# For later sections: first_to_succeed, successes, outcome_of, deadline, Job, Store, Rests, Cache, Child, Workers.
+# For later sections: first_to_succeed and its helpers, deadline, Job, Store, Rests, Cache, Child, Workers.
 # ---------------------------------------------------------------------------------------------------------------------
 
 MAX_CACHE_BYTES = 64_000_000
@@ -4873,7 +4873,7 @@ class Workers:
 # ---------------------------------------------------------------------------------------------------------------------
 # Guarded HTTP
 #
-# For later sections: the tests of addresses and URLs, Response, Web, Chain.
+# For later sections: the functions on addresses and URLs, documented_format, Response, Web, Chain.
 # ---------------------------------------------------------------------------------------------------------------------
 
 MAX_REDIRECTS = 10
@@ -5215,7 +5215,7 @@ class Chain:
 # ---------------------------------------------------------------------------------------------------------------------
 # SearXNG
 #
-# For later sections: Hit, Extra, Results, Instance, Searxng, plain, SITE_OPERATOR.
+# For later sections: Hit, Results, Instance, Searxng, SITE_OPERATOR, and the helpers that make text of JSON.
 # ---------------------------------------------------------------------------------------------------------------------
 
 START_ONE = (
@@ -6019,7 +6019,7 @@ class Searxng:
 # ---------------------------------------------------------------------------------------------------------------------
 # Sources
 #
-# For later sections: Errand, Source, SITES, TIERS.
+# For later sections: Errand, Source, SITES, GITHUB_FILES, TIERS, LOCAL, can_convert.
 # ---------------------------------------------------------------------------------------------------------------------
 
 MAX_API_PAGES = 5  # of 100 comments or answers
@@ -6797,7 +6797,7 @@ class MarkdownFormat:
             re.sub(r"^\[", r"\\[", literal(clip(hit.snippet, room))),  # or it could pass for a note
             code and fenced(code),
             facts and f"({escape_inline(facts)})",
-            "; ".join(map(detail_text, details.items())),
+            "; ".join(starmap(detail_text, details.items())),
             error and f"[Not read: {error}]",
         ]
         return join_filled("\n\n", join_filled("\n", *lines), content)
@@ -6830,8 +6830,7 @@ class JsonFormat(MarkdownFormat):
         return f'{{"results":[{",".join(hits)}],{rest}'
 
 
-def detail_text(detail: tuple[str, str]) -> str:
-    name, text = detail
+def detail_text(name: str, text: str) -> str:
     is_url = re.fullmatch(r"http\S+", text)
     return f"{name}: {text if is_url else escape_inline(text)}"
 
@@ -6959,7 +6958,7 @@ def show_batch(outcomes: Mapping[ReadRequest, Page | Failure], budget: int, note
 # ---------------------------------------------------------------------------------------------------------------------
 # Tools
 #
-# For later sections: App, Tool, TOOLS, and the public Tools, search, read_url and read_urls.
+# For later sections: App, Tool, TOOLS with its rows, and the public Tools, search, read_url and read_urls.
 # ---------------------------------------------------------------------------------------------------------------------
 
 READ_TOP_SECONDS = 9
@@ -7217,7 +7216,7 @@ read_urls = as_function(Tools.read_urls)
 HEARTBEAT_SECONDS = 2
 
 
-async def answer(app: App, name: str, given: Mapping[str, Json], context: Any) -> Reply | Failure:
+async def answer_call(app: App, name: str, given: Mapping[str, Json], context: Any) -> Reply | Failure:
     """Run a call for an MCP client: report progress, stop if the client hangs up, and log one line."""
     steps = count(1)
 
@@ -7275,7 +7274,7 @@ def create_server(config: Config) -> Server[App]:
     async def call_tool(context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
         if params.name not in config.tools:
             raise mcp.MCPError(types.INVALID_PARAMS, f"Unknown tool. The tools are: {', '.join(config.tools)}.")
-        outcome = await answer(context.lifespan_context, params.name, params.arguments or {}, context)
+        outcome = await answer_call(context.lifespan_context, params.name, params.arguments or {}, context)
         if isinstance(outcome, Failure):
             return types.CallToolResult(content=[types.TextContent(text=str(outcome))], is_error=True)
         data = json.loads(outcome.text) if outcome.is_json else None
@@ -7516,7 +7515,7 @@ FLAG_SETTINGS = {
 }
 
 
-def run(given: dict[str, Json], environ: dict[str, str]) -> int:
+def run_program(given: dict[str, Json], environ: dict[str, str]) -> int:
     if given["host"] or given["port"]:
         given["http"] = "http"
     for flag, name in FLAG_SETTINGS.items():
@@ -7540,7 +7539,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="\n", line_buffering=True)
     try:
-        sys.exit(run(vars(argument_parser().parse_args()), dict(os.environ)))
+        sys.exit(run_program(vars(argument_parser().parse_args()), dict(os.environ)))
     except Failure as failure:
         print(failure, file=sys.stderr)
         sys.exit(2 if isinstance(failure, BadArgument) else 1)

@@ -19,6 +19,7 @@ import sys
 import tarfile
 import time
 import tracemalloc
+from collections import Counter
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
@@ -273,7 +274,7 @@ def body_of(text):
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Config
+# Settings
 # ---------------------------------------------------------------------------------------------------------------------
 
 
@@ -326,6 +327,11 @@ def test_secret_is_read_from_a_file_saved_on_windows(tmp_path):
 def test_socks_proxy_without_socksio_names_the_fix():
     with pytest.raises(Failure, match=r"ALL_PROXY .*--with socksio"):
         read_settings(Config, {"ALL_PROXY": "socks://127.0.0.1:1080"})
+
+
+def test_no_section_redefines_a_name_of_another():
+    names = re.findall(r"^(?:async def |def |class )?(\w+)(?: =|\()", Path(searxng_mcp.__file__).read_text(), re.M)
+    assert [name for name, times in Counter(names).items() if times > 1] == []
 
 
 def test_reference_lists_the_settings_and_tools_of_the_code():
@@ -1322,7 +1328,7 @@ def test_following_the_hints_yields_every_match():
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Downloads
+# Converters
 # ---------------------------------------------------------------------------------------------------------------------
 
 
@@ -1518,7 +1524,7 @@ async def test_header_gives_the_price_and_the_next_page(world, call):
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Cache
+# Scheduling
 # ---------------------------------------------------------------------------------------------------------------------
 
 
@@ -2298,7 +2304,7 @@ async def test_embedded_start_that_fails_names_the_cause_and_leaves_nothing(worl
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Site handlers
+# Sources
 # ---------------------------------------------------------------------------------------------------------------------
 
 ISSUE = {"title": "Crash", "state": "open", "comments": 2, "body": "# Steps\r\n```\nopen", "user": None}
@@ -2495,7 +2501,7 @@ async def test_arxiv_is_not_asked_again_in_any_way_after_its_403(world, tiers):
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Reader tiers
+# Reader
 # ---------------------------------------------------------------------------------------------------------------------
 
 
