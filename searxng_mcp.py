@@ -775,8 +775,8 @@ SIGNS = {
         <body> <html> [hidden=until-found] [role=tabpanel] accordion answer collapse collapsible expandable faq
         mathml spoiler tab tabpanel tabs toggle""",
     WIDGET: """
-        .headerlink .mw-editsection .screen-reader-text .sr-only .visually-hidden .visuallyhidden copy-btn
-        copy-button copy-code copybtn copybutton""",
+        .copiable-anchor .copiable-link .headerlink .mw-editsection .screen-reader-text .sr-only .visually-hidden
+        .visuallyhidden copy-btn copy-button copy-code copybtn copybutton""",
     GUTTER: """
         .ln .lnt blob-num gutter line-no line-num line-number line-numbers lineno linenodiv linenos linenum
         linenumber""",

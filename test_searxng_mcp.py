@@ -356,6 +356,7 @@ MARKUP = {
         '<h2>Use<a class="headerlink" href="#use">¶</a></h2><h3><a href="#x">#</a>C #</h3>',
         "## Use\n\n### C \\#",
     ),
+    "permalink of a term": ('<dl><dt id=a>cd<a href="#a" class="copiable-anchor"> ¶</a><dd>b</dl>', "## cd\n\nb"),
     "lists": ("<ol start=9><li>a<ul><li>b</ul><li><p>c<p>d</ol>", "9. a\n   - b\n10. c\n\n    d"),
     "misplaced sublist": ("<ul><li>a</li><ul><li>b</li></ul></ul>", "- a\n  - b"),
     "quote": ("<blockquote><p>a<p>b</p><footer>Ann</footer></blockquote>", "> a\n>\n> b\n>\n> Ann"),
