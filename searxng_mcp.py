@@ -794,7 +794,7 @@ SIGNS = {
     KEEPS_LINES: ".fragment .whitespace-pre-line .whitespace-pre-wrap",
     CONTROL: "<button> <noscript> [role=button]",
     BYLINE: "<time> byline date dateline meta",
-    DOUBTFUL: "<aside> <form> <header> <noscript> [aria-hidden=true] author signature",
+    DOUBTFUL: "<aside> <form> <header> [aria-hidden=true] author signature",
     ADDED: "<ins> [data-diff=add] add added addition ins inserted",
     REMOVED: "<del> [data-diff=remove] del deleted deletion remove removed",
 }
@@ -1664,6 +1664,18 @@ THREAD_URL = re.compile(
 AUTHOR_MARK = re.compile(r"user|author|member|profil|poster|byline|/u/|/[@~]|/people/", re.I)
 NEARBY_FILE = re.compile(r"[\w.-]+\.html?(?:#|$)")
 PRICE = re.compile(r"[$€£¥]\s?\d|\d\s?[€円]")
+# What sites write on their own boxes and buttons, in the commonest languages, and a picture's credit.
+BOX_LABEL = re.compile(
+    r"""\W*(?: advertisement | anzeige | werbung | publicidad | publicité | share\ this(?:\ \w+)? | back\ to\ top
+        | (?:related|similar|recommended|popular|trending|recent|more)\ (?:articles?|posts?|stories)
+        | most\ (?:popular|read) | recently\ viewed | you\ (?:may|might)\ (?:also\ )?(?:like|be\ interested\ in)
+        | read\ (?:also|more|next) | also\ read | leave\ a\ (?:comment|reply) | about\ the\ author | über\ den\ autor
+        | (?:ähnliche|neueste|verwandte|weitere)\ (?:artikel|beiträge).* | mehr\ (?:themen|zum\ thema)
+        | lesen\ sie\ (?:auch|mehr).* | (?:das\ könnte.*)?auch\ interess\w+ | (?:zum\ )?weiterlesen
+        | (?:à\ )?lire\ aussi | (?:leia|veja|lee)\ tamb\w+ | add\ to\ (?:bag|cart|wishlist) | quick\ (?:shop|view)
+        | \d+\ min(?:ute)?s?\ read | (?:credit|fotos?):.* | ©.* )\W*""",
+    re.I | re.X,
+)
 HEADLINE_CHARS = 15  # a shorter link or heading names a rubric, not a page
 PHRASE_CHARS = 60  # a statistic, or the heading of a box, is no longer
 PARAGRAPH_CHARS = 80  # less is a caption, a date or a label
@@ -1681,9 +1693,10 @@ MAY_BE_CLUTTER = CLUTTER | LINKED_CLUTTER | SMALL_CLUTTER | DOUBTFUL
 SLIVER = 0.1
 FIFTH = 0.2
 LITTLE = 0.25
+THIRD = 0.35
 HALF = 0.5
 MOST = 0.7
-NEARLY_ALL = 0.88
+NEARLY_ALL = 0.85
 ALL_BUT_A_LINE = 0.94
 
 
@@ -1704,9 +1717,7 @@ def is_beside_text(node: Node) -> bool:
         return not (node.size < BOX_CHARS and PRICE.search(node.text()))
     if node.tag == "aside":
         return node.linked > 0 and not node.marks & CALLOUT
-    if node.tag == "noscript":
-        return node.size > 0
-    return LABEL_CHARS < node.size < BOX_CHARS and "author" in node.get("class").lower()
+    return LABEL_CHARS < node.size < BOX_CHARS and bool(node.marks & PROFILE)
 
 
 def is_contents(node: Node) -> bool:
@@ -1727,10 +1738,16 @@ def count_contents_as_prose(root: Node) -> None:
             each.prose = each.size
 
 
+def is_box_label(node: Node) -> bool:
+    if node.size > PHRASE_CHARS or node.holds & (TITLE | PRE):
+        return False
+    return bool(BOX_LABEL.fullmatch(node.text().strip())) and stands_alone(node)
+
+
 def is_led_up_to(listing: Node) -> bool:
     lead = listing.previous()
     if lead.marks & HEADING or lead.text().rstrip().endswith(":"):
-        return True
+        return not is_box_label(lead)
     is_alike = (lead.tag == "p") == (listing.tag in LIST_TAGS)  # both are wrapped, or neither
     return is_alike and lead.prose > lead.linked
 
@@ -1745,7 +1762,7 @@ def is_body_text(node: Node) -> bool:
 
 
 def is_lead(node: Node) -> bool:
-    if node.tag in TEXT_BLOCKS and not node.linked:
+    if node.holds & TITLE or (node.tag in TEXT_BLOCKS and not node.linked):
         return True
     return node.prose > max(LEAD_CHARS, node.linked)
 
@@ -1770,8 +1787,8 @@ def above(node: Node) -> Iterator[Node]:
 
 
 def is_masthead(node: Node) -> bool:
-    """Of what stands above the title: it is short, and no <h1> unless one that links home."""
-    return node.prose < LITTLE_TEXT and bool(node.linked or not node.holds & TITLE)
+    """Of what stands above the title."""
+    return node.prose < LITTLE_TEXT and not node.holds & TITLE
 
 
 def is_teaser(node: Node) -> bool:
@@ -1790,12 +1807,11 @@ def is_teasers(node: Node) -> bool:
 
 
 def teasers_around(core: Node) -> list[Node]:
-    """In the <article> with the title, cards are what the story recommends."""
+    """Within its <article>, cards are what the story recommends."""
     beside: list[Node | str] = []
     for node in core.lineage():
-        parent = node.parent
-        if parent.tag != "article" or not parent.holds & TITLE:
-            beside += [each for each in parent.blocks() if each is not node]
+        if node.parent.tag != "article":
+            beside += [each for each in node.parent.blocks() if each is not node]
     return pick(Node("", beside), BLOCK, is_teasers)
 
 
@@ -1804,7 +1820,7 @@ def is_byline(node: Node) -> bool:
 
 
 def is_profile(node: Node) -> bool:
-    return bool(node.holds & BLOCK and node.linked) and node.size < PROFILE_CHARS
+    return node.linked > 0 and node.size < PROFILE_CHARS
 
 
 def is_statistic(line: Node) -> bool:
@@ -1831,8 +1847,7 @@ def repeated_quotes(root: Node) -> Iterator[Node]:
     """A long quote of an earlier post says nothing new."""
     seen: set[str] = set()
     for node in root.walk():
-        is_long_quote = node.tag == "blockquote" and node.size > SENTENCE_CHARS
-        if is_long_quote and "quote" in (node.get("class") + node.parent.get("class")).lower():
+        if node.tag == "blockquote" and node.size > SENTENCE_CHARS:
             texts = chain.from_iterable(map(Node.texts, node.glance()))
             if sum(len(text) for text in texts if text in seen) > node.size * MOST:
                 yield node
@@ -1902,7 +1917,7 @@ class Selector:
         if not root.holds & PRE:  # reference pages repeat themselves on purpose
             self.prune(twins(root), LITTLE)
         if root.linked < root.size * LITTLE:  # or else the page is a list of links
-            self.prune(pick(root, BLOCK, self.is_links))
+            self.prune(pick(root, BLOCK, lambda node: is_box_label(node) or self.is_links(node)))
         if self.story:
             trim_headings(root)
 
@@ -1972,8 +1987,7 @@ class Selector:
     def drop_comments(self) -> None:
         """Comments that dwarf the rest make the page a thread, unless it says what else it is."""
         comments = pick(self.root, COMMENTS, self.is_comments)
-        has_subject = self.root.holds & STORY or of_type(self.statements.records, "Article|Posting|Product|Recipe")
-        self.is_thread = not self.prune(comments, 0 if has_subject else FIFTH)
+        self.is_thread = not self.prune(comments, 0 if self.root.holds & STORY else FIFTH)
 
     def signs_a_post(self, node: Node) -> bool:
         if not self.is_thread or not INITIALS_CHARS < node.size < LINE_CHARS:
@@ -2019,24 +2033,18 @@ class Selector:
         if title is not root:
             title.mark(TITLE)
             self.prune(list(filter(is_masthead, above(title))), MOST)
-        runs = paragraph_runs(root, Counter({root: 0}))
-        core, size = runs.most_common(1)[0]
-        path = list(core.lineage())
-        says_so = self.statements.is_article or any(each.marks & STORY for each in path)
-        titled = next(each for each in title.lineage() if each in path)
-        if size < STORY_CHARS or not (says_so or size > titled.size * HALF):
+        core, size = paragraph_runs(root, Counter({root: 0})).most_common(1)[0]
+        says_so = self.statements.is_article
+        if size < STORY_CHARS or not (says_so or size > root.size * THIRD):
             return
         is_sure = says_so and size > LONG_STORY_CHARS
         if not self.prune(teasers_around(core), 0 if is_sure else HALF):
             return
-        for last in core.blocks()[-1:]:
-            if last.holds & HEADING and is_teasers(last):
-                self.prune([last], MOST)
         if self.statements.first(PUBLISHED_NAMES):  # then the reply's header gives it
             opening = Node("", [*above(core), *core.blocks()[:OPENING_BLOCKS]])
             drop(pick(opening, BYLINE | PROFILE, is_byline))
         if says_so or title is not root:
-            self.story = [each for each in path if each.prose > root.prose * MOST]
+            self.story = [each for each in core.lineage() if each.prose > root.prose * MOST]
 
     def narrow(self) -> None:
         """Descend while one block holds most of the text, and drop what stands beside it."""
@@ -2057,29 +2065,25 @@ class Selector:
     def comes_along(self, node: Node, best: Node, is_framed: bool) -> bool:
         """The title, the lead and a thread's opening post do, and so does what follows within the page's own part."""
         if node.index > best.index:
-            least = best.prose * SLIVER if best in self.story else 0
-            return is_framed and is_sequel(node, max(least, LINE_CHARS))
+            return is_framed and is_sequel(node, max(best.prose * SLIVER, LINE_CHARS))
         if best.holds & TITLE and not (is_framed or self.is_thread):
             return False
-        if node.holds & TITLE or (self.is_thread and node.prose > LITTLE_TEXT):
-            return True
-        return bool(is_framed or self.root.holds & TITLE) and is_lead(node)
+        return is_lead(node)
 
     def share_needed(self, best: Node, siblings: list[Node]) -> float:
         """What the page itself marks as its content needs less of the text to be believed."""
         if best.holds & MAIN:
             return 0 if is_titled_main(best) else FIFTH
         parent = best.parent
-        if parent.prose < parent.size * FIFTH or parent.size < LITTLE_TEXT:
+        if parent.prose < LITTLE_TEXT:
             return 1
         kind = best.get("class")
         has_kin = sum(each.get("class") == kind for each in siblings) > 1
         if self.is_thread and has_kin:
             return 1
-        for mark in (ARTICLE, STORY):
-            marked = [each for each in siblings if each.holds & mark]
-            if marked == [best] and not self.is_thread:
-                return HALF
+        marked = [each for each in siblings if each.holds & OWN_CONTENT]
+        if marked == [best] and not self.is_thread:
+            return HALF
         if any(map(is_body_text, siblings)) or any(parent.texts()) or parent.tag == "figure":
             return 1
         is_one_of_several = has_kin and (kind or best.tag != "div")
