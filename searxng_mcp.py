@@ -762,8 +762,9 @@ SIGNS = {
         login masthead megamenu minicart newsletter offcanvas optin popover popup reactions respond sharing sidebar
         signup skip sponsored subscribe topbar""",
     LINKED_CLUTTER: """
-        nav no-print noprint pager pagination popular recirculation recommendations recommended related sidenav
-        similar submenu subnav trending""",
+        cross-sell more-stories most-read most-viewed mostread mostviewed nav next-post no-print noprint pager
+        pagination popular prev-post read-next recently-viewed recirculation recommendations recommended related
+        sidenav similar submenu subnav tagcloud trending upsell upsells""",
     SMALL_CLUTTER: """
         actions ad ads announcement avatar bar btn button buttons chat controls credit credits cta drawer dropdown
         feedback filter filters likes menu navbar navigation print promo reading-time share social tags toc toolbar
@@ -1131,16 +1132,19 @@ def survey(node: Node, is_chrome: Callable[[Node], bool]) -> None:
         node.holds |= child.holds
 
 
-def pick(node: Node, marks: int, rule: Callable[[Node], object], *, inline: bool = False) -> list[Node]:
-    """The outermost elements within that have one of the marks and meet the rule. Only `inline` looks into lines."""
+def pick(node: Node, marks: int, rule: Callable[[Node], object], *, inline: bool = False, least: int = 0) -> list[Node]:
+    """The outermost elements within that have one of the marks and meet the rule.
+
+    Only `inline` looks into lines. What has less text than `least` is passed over, which saves much of the walk.
+    """
     picked = []
     for child in node.children:
-        if isinstance(child, str) or not child.holds & marks:
+        if isinstance(child, str) or not child.holds & marks or child.size < least:
             continue
         if child.marks & marks and rule(child):
             picked.append(child)
         elif inline or (child.holds & BLOCK and child.tag not in ("p", "pre")):
-            picked += pick(child, marks, rule, inline=inline)
+            picked += pick(child, marks, rule, inline=inline, least=least)
     return picked
 
 
@@ -1707,10 +1711,6 @@ def stands_alone(node: Node) -> bool:
     return bool(node.holds & BLOCK) or not in_sentence(node)
 
 
-def is_in_callout(node: Node) -> bool:
-    return node.parent.tag == "aside" or bool(node.parent.marks & CALLOUT)
-
-
 def is_beside_text(node: Node) -> bool:
     """A form but for an order form, an aside but for a note or a box of facts, or a box about the author."""
     if node.tag == "form":
@@ -1739,9 +1739,7 @@ def count_contents_as_prose(root: Node) -> None:
 
 
 def is_box_label(node: Node) -> bool:
-    if node.size > PHRASE_CHARS or node.holds & (TITLE | PRE):
-        return False
-    return bool(BOX_LABEL.fullmatch(node.text().strip())) and stands_alone(node)
+    return node.size < PHRASE_CHARS and bool(BOX_LABEL.fullmatch(node.text().strip()))
 
 
 def is_led_up_to(listing: Node) -> bool:
@@ -1784,11 +1782,6 @@ def above(node: Node) -> Iterator[Node]:
     """All the elements with text that end before this one begins, without those within them."""
     for each in node.lineage():
         yield from Node("", each.parent.children[: each.index]).parts()
-
-
-def is_masthead(node: Node) -> bool:
-    """Of what stands above the title."""
-    return node.prose < LITTLE_TEXT and not node.holds & TITLE
 
 
 def is_teaser(node: Node) -> bool:
@@ -1859,7 +1852,7 @@ def twins(root: Node) -> list[Node]:
     firsts: dict[tuple[str, int], Node] = {}
 
     def is_twin(node: Node) -> bool:
-        if not LABEL_CHARS < node.size < node.parent.size or node.tag in NEVER_TWINS:
+        if node.size == node.parent.size or node.tag in NEVER_TWINS:
             return False
         first = firsts.setdefault((node.tag, node.size), node)
         if first is node or node.holds & PROFILE:
@@ -1868,7 +1861,7 @@ def twins(root: Node) -> list[Node]:
             return False
         return node.size < MAX_TWIN_CHARS and first.text().split() == node.text().split()
 
-    return pick(root, BLOCK, is_twin)
+    return pick(root, BLOCK, is_twin, least=LABEL_CHARS)
 
 
 def trim_headings(node: Node) -> bool:
@@ -1896,12 +1889,10 @@ class Selector:
         self.is_thread = bool(posts or THREAD_URL.search(addresses))
         topics = sign_marks(name_words(statements.first("<title>")))
         self.chrome = CHROME | (CONSENT & ~topics)  # a recipe for cookies asks for no consent
-        self.total = root.prose  # before the rule that is at work
         self.story: list[Node] = []  # the element that holds it, and those around that
 
     def select(self) -> None:
         root = self.root
-        self.total = root.prose
         self.prune(pick(root, MAY_BE_CLUTTER, self.is_clutter))
         count_contents_as_prose(root)
         if not self.is_thread:
@@ -1917,7 +1908,7 @@ class Selector:
         if not root.holds & PRE:  # reference pages repeat themselves on purpose
             self.prune(twins(root), LITTLE)
         if root.linked < root.size * LITTLE:  # or else the page is a list of links
-            self.prune(pick(root, BLOCK, lambda node: is_box_label(node) or self.is_links(node)))
+            self.prune(pick(root, BLOCK, self.is_signpost, least=1))
         if self.story:
             trim_headings(root)
 
@@ -1929,7 +1920,6 @@ class Selector:
         if total - lost < least:
             return False
         drop(nodes)
-        self.total = self.root.prose
         return True
 
     def is_wrapper(self, node: Node, share: float) -> bool:
@@ -1938,7 +1928,7 @@ class Selector:
             return True
         if node.holds & TITLE:
             share = SLIVER
-        return node.prose > self.total * share
+        return node.prose > self.root.prose * share
 
     def is_chrome(self, node: Node) -> bool:
         if not node.marks & self.chrome or node.holds & (BLOCK | PRE) != BLOCK:
@@ -1947,12 +1937,10 @@ class Selector:
             return False
         if node.holds & TABS and node.size < LITTLE_TEXT:
             return False
-        if node.tag == "footer":
-            names_author = node.parent.tag == "article" or self.signs_a_post(node)
-            return not (names_author or self.is_wrapper(node, 1))
-        if node.marks & CONSENT or self.root.holds & MAIN or node.prose <= LITTLE_TEXT:
-            return not self.is_wrapper(node, 1)
-        return not self.is_wrapper(node, MOST)
+        if node.tag == "footer" and (node.parent.tag == "article" or self.signs_a_post(node)):  # it names the author
+            return False
+        is_sure = node.tag == "footer" or node.marks & CONSENT or self.root.holds & MAIN or node.prose <= LITTLE_TEXT
+        return not self.is_wrapper(node, 1 if is_sure else MOST)
 
     def looks_like_clutter(self, node: Node) -> bool:
         marks = node.marks
@@ -1963,7 +1951,7 @@ class Selector:
         if marks & SMALL_CLUTTER and node.prose < LABEL_CHARS:
             return not (node.holds & TABLE or is_contents(node))
         if node.get("aria-hidden") == "true" and node.size < LABEL_CHARS:
-            return not is_in_callout(node)
+            return node.parent.tag != "aside" and not node.parent.marks & CALLOUT  # there it is the title
         if node.tag == "header":
             return node.linked > max(LABEL_CHARS, node.prose)
         if self.is_thread:  # forms and asides hold posts and their authors
@@ -1998,13 +1986,13 @@ class Selector:
                 return True
         return False
 
-    def is_links(self, node: Node) -> bool:
-        """A block of links that is no part of a list, a note or a post, and that the text doesn't lead up to."""
-        if node.linked <= node.size * MOST or node.size == node.parent.size:
+    def is_signpost(self, node: Node) -> bool:
+        """A box's label, or a block of links that is no part of a list, a note or a post, and is not led up to."""
+        if node.size == node.parent.size or node.holds & (TITLE | PRE | TABLE):
             return False
-        if node.holds & (TITLE | PRE | TABLE) or node.parent.tag in ("li", "dd"):
-            return False
-        if (node.marks | node.parent.marks) & CALLOUT or self.signs_a_post(node):
+        if node.linked <= node.size * MOST:
+            return is_box_label(node) and stands_alone(node)
+        if node.parent.tag in ("li", "dd") or (node.marks | node.parent.marks) & CALLOUT or self.signs_a_post(node):
             return False
         if node.tag == "p":  # amid the news, it is a plug for other news
             return self.statements.is_news and node.linked > HEADLINE_CHARS
@@ -2016,15 +2004,10 @@ class Selector:
 
     def find_title(self) -> Node:
         """The longest heading that the page's title holds, or else the root."""
-        titles = self.statements.all("<title> og:title @headline")
-        named = only_letters(" ".join(titles))
-        title = self.root
-        longest = 0
-        for heading in pick(self.root, HEADING, may_be_title):
-            if heading.size > longest and only_letters(heading.text()) in named:
-                title = heading
-                longest = heading.size
-        return title
+        named = only_letters(" ".join(self.statements.all("<title> og:title @headline")))
+        headings = pick(self.root, HEADING, may_be_title, least=1)
+        fitting = (heading for heading in headings if only_letters(heading.text()) in named)
+        return max(fitting, key=lambda heading: heading.size, default=self.root)
 
     def find_story(self) -> None:
         """Drop what is above the title. If a run of paragraphs makes a story, drop its teasers and its byline too."""
@@ -2032,7 +2015,8 @@ class Selector:
         title = self.find_title()
         if title is not root:
             title.mark(TITLE)
-            self.prune(list(filter(is_masthead, above(title))), MOST)
+            masthead = [each for each in above(title) if each.prose < LITTLE_TEXT and not each.holds & TITLE]
+            self.prune(masthead, MOST)
         core, size = paragraph_runs(root, Counter({root: 0})).most_common(1)[0]
         says_so = self.statements.is_article
         if size < STORY_CHARS or not (says_so or size > root.size * THIRD):
@@ -2573,6 +2557,7 @@ IN_EMPHASIS = "*"
 IN_LINK = "["
 IN_ONE_ROW = "|"
 EMPHASIS = {"b": "**", "del": "~~", "em": "*", "i": "*", "s": "~~", "strike": "~~", "strong": "**"}
+ENCLOSED = {"option": " {} ", "q": "“{}”", "rt": "({})"}
 PERMALINK_MARKS = word_set("¶ # § 🔗 ↩ ↩︎ ↑ ^")
 READS_UNRAISED = re.compile(r"\W*|st|nd|rd|th|TM|\[.*\]")  # signs, ordinals and footnote marks
 
@@ -2690,7 +2675,7 @@ class Writer:
         inner = [each for each in node.glance() if each.size and each.marks & BLOCK]
         titles = [each for each in inner if each.marks & HEADING]
         titles += [each for each in inner if not each.blocks()]
-        if titles and "href" in node.attrs and not node.holds & PRE:
+        if titles and not node.holds & PRE:
             titles[0].children = [Node("a", titles[0].children, node.attrs, size=node.size)]
         self.blocks(node.children)
 
@@ -2823,7 +2808,7 @@ class Writer:
             text = self.line_break(node, within) + self.inline(node.children, within)
             return text + self.line_break(node, within)
         text = self.inline(node.children, within)
-        if node.marks & FOOTNOTE and is_footnote(node) and not any(map(is_footnote, node.parts())):
+        if is_footnote(node) and not any(map(is_footnote, node.parts())):
             return f" ({text.strip()})"  # it stands in the margin, or in a bubble
         return text
 
@@ -2890,6 +2875,9 @@ class Writer:
             return text
         return BREAK.join([wrap(mark, part, mark) for part in text.split(BREAK)])
 
+    def enclosed(self, node: Node, within: str) -> str:
+        return ENCLOSED[node.tag].format(self.inline(node.children, within))
+
     def code_span(self, node: Node, within: str) -> str:
         match node.children:
             case [Node(tag="a") as link]:  # code cannot hold a link, but a link can hold code
@@ -2938,6 +2926,7 @@ BLOCK_WRITERS: dict[str, Callable[[Writer, Node], None]] = {
 }
 INLINE_WRITERS: dict[str, Callable[[Writer, Node, str], str]] = {
     **dict.fromkeys(EMPHASIS, Writer.emphasis),
+    **dict.fromkeys(ENCLOSED, Writer.enclosed),
     **dict.fromkeys(("code", "kbd", "pre", "samp", "tt"), Writer.code_span),
     **dict.fromkeys(("audio", "embed", "frame", "iframe", "object", "video"), Writer.embed),
     **dict.fromkeys(("sup", "sub"), Writer.raised),
@@ -2946,9 +2935,6 @@ INLINE_WRITERS: dict[str, Callable[[Writer, Node, str], str]] = {
     "img": Writer.image,
     "input": Writer.checkbox,
     "math": Writer.formula,
-    "option": lambda writer, node, within: f" {writer.inline(node.children, within)} ",
-    "q": lambda writer, node, within: f"“{writer.inline(node.children, within)}”",
-    "rt": lambda writer, node, within: f"({writer.inline(node.children, within)})",
 }
 
 
@@ -2976,7 +2962,7 @@ RECORD_FIELDS = """
 MAX_RECORD_DEPTH = 6
 # The elements that may say something about the page, or about other elements.
 TELLING_TAGS = STATING_TAGS | {"meta", "source", "sup"}
-TELLING_ATTRIBUTES = word_set("aria-controls id itemprop name rel role").union(TEX_ATTRIBUTES)
+TELLING_ATTRIBUTES = word_set("aria-controls itemprop rel role").union(TEX_ATTRIBUTES)
 
 
 def record_html(value: Json, depth: int = 0) -> str:
@@ -3006,7 +2992,7 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
         statements = Statements(telling)
         base = absolute(url, statements.first("<base>")) or url
         refresh = statements.refresh(base, root)
-        ids = find_anchors(telling)
+        ids = find_anchors(nodes)
         if without:
             drop(node for node in root.walk() if without.intersection(node.get("class").split()))
         has_text = root.size > 0 or source != html or any(node.tag == "frame" for node in nodes)
