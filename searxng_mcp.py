@@ -1054,11 +1054,11 @@ MENU_LINKS = 6
 
 
 def is_menu(source: str) -> bool:
-    """Many links and few paragraphs, with no footnote, no link to the next page, and no half of a comment."""
+    """Many links and few paragraphs, with no footnote, table of contents, link to the next page, or half a comment."""
     links = source.count("<a ")
     if links < MENU_LINKS + 4 * source.count("</p>"):
         return False
-    if "note" in source or re.search(r"rel=\W?[\w ]{0,30}next", source):
+    if "note" in source or "toc" in source[:LABEL_CHARS] or re.search(r"rel=\W?[\w ]{0,30}next", source):
         return False
     return source.count("<!--") == source.count("-->")
 
@@ -1248,7 +1248,7 @@ def price_of(offers: list[Json]) -> str:
     price = " to ".join(f"{amount:.2f}" for amount in ends)
     price = f"{price} {currency}".rstrip()
     names = (stated(each.get("availability")).rpartition("/")[2] for each in offers)
-    states = [" ".join(name_words(name)) for name in names]
+    states = [" ".join(name_words(name)).replace("instock", "in stock") for name in names]
     state = "in stock" if "in stock" in states else states[0]
     return f"{price}, {state}" if state else price
 
@@ -1934,6 +1934,8 @@ class Selector:
         if not node.marks & self.chrome or node.holds & (BLOCK | PRE) != BLOCK:
             return False
         if node.parent.tag in ("blockquote", "figure"):  # it names the source
+            return False
+        if node.marks & CONTENTS and self.root.prose < BOX_CHARS and is_contents(node):  # the page has little else
             return False
         if node.holds & TABS and node.size < LITTLE_TEXT:
             return False

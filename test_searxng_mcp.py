@@ -625,6 +625,7 @@ SELECTION = {
     "index of a manual": f"<div class=a><p>{PROSE}</div><div><ul>{'<li><a href=a.html>Keep up</a>' * 20}</div>",
     "plug amid the news": f'{json_ld({"@type": "NewsArticle"})}{STORY}<p>See: <a href="/x">Clutter of other news</a>',
     "link amid a post": f'{POST}{STORY}<p>See: <a href="/x">Keep the other post</a>',
+    "contents as navigation": f'<h1>Keep</h1><nav role="doc-toc"><ul>{LINKS.replace("Clutter", "Keep")}</ul></nav>',
     "contents of this page": f'<p>{PROSE}</p><div class="toc"><ul><li><a href="#a">Clutter</a></ul></div>',
     "unlucky wrapper": f'<div class="sidebar-layout"><form><p>Keep {PROSE}</form></div><p class="share">Clutter',
     "wrapper named footer": f'<h1>Keep</h1><div class="bodyAndFooter"><p>Keep {PROSE}</div>',
