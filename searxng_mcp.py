@@ -3175,7 +3175,8 @@ class Document:
     def fences(self) -> list[Fence]:
         fences = []
         opening = None
-        for line in FENCE_LINE.finditer(self.text) if self.is_markdown else ():
+        has_marks = "```" in self.text or "~~~" in self.text  # a long search in vain would hold up every thread
+        for line in FENCE_LINE.finditer(self.text) if self.is_markdown and has_marks else ():
             if not opening:
                 opening = line
             elif closes(line, opening):
