@@ -4408,7 +4408,7 @@ def anchored(markdown: str) -> Document:
 
 
 def office_page(download: Download) -> Page:
-    anydoc = optional_module("anydoc", "an office document or e-book", "documents", "firecrawl-anydoc")
+    anydoc = optional_module("anydoc", "a binary file, perhaps an office document", "documents", "firecrawl-anydoc")
     try:
         markdown = anydoc.to_markdown_bytes(download.body)
     except anydoc.ConvertError as error:
