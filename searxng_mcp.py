@@ -6895,26 +6895,29 @@ class Listing:
         for at, scope in zip(pages, scopes, strict=True):
             yield at, show_passages(part for part in chosen if part.document is scope.document)
 
-    def text(self, remarks: list[str]) -> str:
+    def hits(self, wanted: int, needed: int, budget: int) -> list[str]:
+        """Where pages were read, the list takes only its share, but enough to reach the last of them."""
         pages = successes(self.outcomes)
-        needed = max(pages, default=0) + 1  # the hits down to the last that was read
-        wanted = min(max(self.request.max_results, needed), len(self.results.hits))
-        paging = partial(paging_note, wanted=wanted, results=self.results, page=self.request.page)
-        extras = self.extras()
-        notes = self.notes(remarks)
-        longest_paging = max(paging(wanted - 1), paging(wanted), key=len)
-        budget = self.request.max_chars - len(self.form.reply(extras, [], [longest_paging, *notes]))
-
         share = int(budget * LISTING_SHARE) if pages else budget
         snippet_chars = share // needed // 4
         hits = [self.hit(at, snippet_chars) for at in range(wanted)]
         share = max(share, sum(map(spaced_size, hits[:needed])))
         hits = fitting(hits, min(share, budget), spaced_size)
-
         budget -= sum(map(spaced_size, hits))
         listed = {at: page for at, page in pages.items() if at < len(hits)}
         for at, passages in self.passages(listed, budget):
             hits[at] = self.hit(at, snippet_chars, passages)
+        return hits
+
+    def text(self, remarks: list[str]) -> str:
+        needed = max(successes(self.outcomes), default=0) + 1  # the hits down to the last that was read
+        wanted = min(max(self.request.max_results, needed), len(self.results.hits))
+        paging = partial(paging_note, wanted=wanted, results=self.results, page=self.request.page)
+        extras = self.extras()
+        notes = self.notes(remarks)
+        longest_paging = max(paging(wanted - 1), paging(wanted), key=len)
+        fixed = self.form.reply(extras, [], [longest_paging, *notes])
+        hits = self.hits(wanted, needed, self.request.max_chars - len(fixed))
         return self.form.reply(extras, hits, [paging(len(hits)), *notes])
 
 
