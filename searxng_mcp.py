@@ -638,9 +638,9 @@ class BatchRequest(View):
 # HTML to Markdown
 #
 # A page is parsed into marked nodes, mended where its look depends on styles or scripts, pruned to its main content,
-# and written out. Later sections may use convert_html, html_to_markdown, json_ld_facts, Conversion, Facts, Entry and
-# Span, and the helpers word_set, as_list, number, one_line, short_date, absolute, link_target, literal, escape_inline,
-# escape_block, fenced and LITTLE_TEXT.
+# and written out. Later sections may use most_chars, CAMEL_HUMP, convert_html, html_to_markdown, json_ld_facts,
+# Conversion, Facts, Entry and Span, and the helpers word_set, as_list, number, one_line, short_date, absolute,
+# link_target, literal, escape_inline, escape_block, fenced and LITTLE_TEXT.
 # ---------------------------------------------------------------------------------------------------------------------
 
 Span = tuple[int, int]
@@ -1525,8 +1525,8 @@ def tab_panels(strip: Node, tabs: list[Node], ids: Mapping[str, Node]) -> list[N
         after = [each for each in holder.following() if each.holds & BLOCK]
         choices.append([each for each in after if each.get("role") == "tabpanel"] or after)
         choices += [first.blocks() for first in after[:1]]
-    fitting = (choice for choice in choices if len(set(choice)) == len(choice) == len(tabs))
-    panels = next(fitting, [])
+    one_for_each = (blocks for blocks in choices if len(set(blocks)) == len(blocks) == len(tabs))
+    panels = next(one_for_each, [])
     order = {tab.attrs.get("id"): index for index, tab in enumerate(tabs)}
     return sorted(panels, key=lambda panel: order.get(panel.get("aria-labelledby"), 0))
 
@@ -2008,8 +2008,8 @@ class Selector:
         """The longest heading that the page's title holds, or else the root."""
         named = only_letters(" ".join(self.statements.all("<title> og:title @headline")))
         headings = pick(self.root, HEADING, may_be_title, least=1)
-        fitting = (heading for heading in headings if only_letters(heading.text()) in named)
-        return max(fitting, key=lambda heading: heading.size, default=self.root)
+        titles = (heading for heading in headings if only_letters(heading.text()) in named)
+        return max(titles, key=lambda heading: heading.size, default=self.root)
 
     def find_story(self) -> None:
         """Drop what is above the title. If a run of paragraphs makes a story, drop its teasers and its byline too."""
@@ -2579,7 +2579,6 @@ class Writer:
         self.icons: dict[str, int] = {}  # a number for each drawing that has no name
 
     def spend(self, characters: int) -> None:
-        """Absolute links and spanned cells could turn a small page into gigabytes."""
         self.allowance -= characters
         if self.allowance < 0:
             raise Failure("its links or tables expand to many times its size; try another source")
@@ -2985,6 +2984,11 @@ def write_records(writer: Writer, statements: Statements, least: int) -> None:
             writer.blocks(nodes[0].children)
 
 
+def most_chars(source: str | bytes) -> int:
+    """What a source may be made into. Absolute links and spanned cells could turn a small page into gigabytes."""
+    return 2_000_000 + 4 * len(source)
+
+
 def convert_html(html: str, url: str, *, full_page: bool = False, without: frozenset[str] = frozenset()) -> Conversion:
     """`without` names classes whose elements are left out."""
     source, menu_ids = (html, []) if full_page else cut_menus(html)
@@ -3006,7 +3010,7 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
         drop_unseen(root)
         if not full_page:
             selector.select()
-        writer = Writer(base, allowance=2_000_000 + 4 * len(html))
+        writer = Writer(base, allowance=most_chars(html))
         writer.blocks(root.children)
     if root.prose < LITTLE_TEXT * 2:
         write_records(writer, statements, root.size)
@@ -4196,11 +4200,6 @@ def cleaned(markdown: str) -> str:
     return UNSEEN_CHARACTERS.sub("", re.sub(r"\r\n?", "\n", markdown)).strip("\n")
 
 
-def most_chars(download: Download) -> int:
-    """A long address is repeated in each link, which could turn a small page into gigabytes."""
-    return 2_000_000 + 4 * len(download.body)
-
-
 def take_front_matter(markdown: str) -> tuple[str, Facts]:
     front = FRONT_MATTER.match(markdown)
     if not front:
@@ -4303,7 +4302,7 @@ def tidied_page(download: Download, markdown: str, stated: Facts, *, has_json_ld
     markdown, front = take_front_matter(cleaned(markdown))
     markdown, described = take_json_ld(markdown) if has_json_ld else (markdown, Facts())
     markdown = Document(markdown).rewritten(SKIP_LINK, lambda _: "")
-    if (markdown.count("](") + markdown.count("]:")) * len(download.url) > most_chars(download):
+    if (markdown.count("](") + markdown.count("]:")) * len(download.url) > most_chars(download.body):
         raise Failure("its links expand to many times its size; try another source")
     markdown = with_absolute_links(markdown, partial(absolute, download.url))
     facts = first_stated(stated, front, described, Facts(next_page=linked_next_page(markdown, download.url)))
@@ -4488,7 +4487,7 @@ def feed_page(download: Download) -> Page:
     if not entries:
         return text_page(download)
     written = (feed_entry(entry, download.url) for entry in entries[:MAX_FEED_ENTRIES])
-    texts = fitting(written, most_chars(download), len)
+    texts = fitting(written, most_chars(download.body), len)
     if len(texts) < len(entries):
         texts.append(f"[Cut: only the first {len(texts):,} of {len(entries):,} entries are here.]")
     document = Document("\n\n".join(texts))
@@ -6559,7 +6558,7 @@ def is_private_host(host: str) -> bool:
 
 
 def is_private_place(segment: str) -> bool:
-    words = folded(re.sub("(?<=[a-z])(?=[A-Z])", " ", segment)).split()
+    words = folded(CAMEL_HUMP.sub(" ", segment)).split()
     forms = {word.removesuffix("s") for word in [*words, "".join(words)]}
     return len(words) <= PLACE_WORDS and not PRIVATE_PATH_WORDS.isdisjoint(forms)
 
@@ -6888,6 +6887,8 @@ class Listing:
 
     def passages(self, pages: Mapping[int, Page], budget: int) -> Iterator[tuple[int, str]]:
         """Those of all the pages compete. If none matches, each page shows how it starts."""
+        if not pages:
+            return
         scopes = [page.document.unlinked.whole() for page in pages.values()]
         queries = [SITE_OPERATOR.sub("", query) for query in self.request.queries]
         ranked = best_passages(scopes, queries) or [scope.cut(OPENING_CHARS) for scope in scopes]
