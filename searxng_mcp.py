@@ -753,9 +753,9 @@ SIGNS = {
         [itemprop=articlebody] article-body article-content article-text articlebody blog-content entry-body
         entry-content entry-text post-body post-content post-text story-body story-content story-text""",
     CHROME: """
-        <dialog> <footer> <nav> [role=alertdialog] [role=banner] [role=complementary] [role=contentinfo]
-        [role=dialog] [role=listbox] [role=menu] [role=menubar] [role=navigation] [role=radiogroup] [role=search]
-        [role=toolbar] [role=tooltip] footer modal""",
+        <dialog> <footer> <nav> [data-nosnippet] [role=alertdialog] [role=banner] [role=complementary]
+        [role=contentinfo] [role=dialog] [role=listbox] [role=menu] [role=menubar] [role=navigation] [role=radiogroup]
+        [role=search] [role=toolbar] [role=tooltip] footer modal""",
     CONSENT: "consent cookie cookies gdpr onetrust",
     CLUTTER: """
         advert advertisement bio breadcrumb breadcrumbs colophon copyright crumbs dialog facets flyout legal lightbox
@@ -764,12 +764,12 @@ SIGNS = {
     LINKED_CLUTTER: """
         cross-sell more-stories most-read most-viewed mostread mostviewed nav next-post no-print noprint pager
         pagination popular prev-post read-next recently-viewed recirculation recommendations recommended related
-        sidenav similar submenu subnav tagcloud trending upsell upsells""",
+        sidenav similar submenu subnav tagcloud teasers trending upsell upsells""",
     SMALL_CLUTTER: """
-        actions ad ads announcement avatar bar btn button buttons chat controls credit credits cta drawer dropdown
-        feedback filter filters likes menu navbar navigation print promo reading-time share social tags toc toolbar
-        tools tooltip""",
-    COMMENTS: "comment commentlist comments disqus reviews",
+        actions ad ads announcement avatar badge badges bar btn button buttons chat controls credit credits cta drawer
+        dropdown feedback filter filters likes menu navbar navigation print promo reading-time share social tags toc
+        toolbar tools tooltip""",
+    COMMENTS: "comentarios comment commentaires commentlist comments disqus kommentar kommentare reviews",
     PROFILE: "author poster postprofile profile user userinfo",
     HIDDEN: "[hidden] .d-none .hidden",
     REVEALED: """
@@ -805,12 +805,14 @@ STYLE_SIGNS = {
     CODE: re.compile(r"white-space:pre(?!-)|^(?=.*monospace).*white-space:pre"),
     KEEPS_LINES: re.compile(r"white-space:pre-"),
 }
-SIGN_ATTRIBUTES = word_set("aria-hidden class data-diff hidden itemprop role style type")
+SIGN_ATTRIBUTES = word_set("aria-hidden class data-diff data-nosnippet hidden itemprop role style type")
 SIGN_CHARS = 300  # the rest of a longer attribute is not read
 CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 ONLY_LETTERS = re.sub(rb"[^a-z]", b" ", bytes(range(256)))
 # Classes that tell a state, a style or a topic, not what the element is: has-sidebar, md:top-nav, tag-cookies.
-DESCRIBING_CLASS = re.compile(r"[\[:]|^(?:has|with|no|is|not|tag|category|format|tone|type)[-_]|-(?:with|has|no)-")
+DESCRIBING_CLASS = re.compile(
+    r"[\[:/]|^(?:has|with|no|is|not|tag|category|format|tone|type)[-_]|-(?:with|has|no)-|-(?:true|false|(?:en|dis)abled)$"
+)
 SHOWN_ON_SOME_SCREEN = re.compile(r":(?:block|flex|grid|inline|table)|d-\w\w-")
 
 
@@ -1554,6 +1556,25 @@ def find_anchors(nodes: list[Node]) -> dict[str, Node]:
     return dict(reversed(named))
 
 
+def place_streamed(part: Node, ids: Mapping[str, Node]) -> None:
+    """React sends a slow part of a page last, as S:1, and a script moves it to its placeholder, B:1 or P:1."""
+    key = part.get("id").removeprefix("S")
+    place = ids.get(f"B{key}") or ids.get(f"P{key}")
+    if not place or place.size:
+        return
+    lineage = list(place.lineage())
+    if len(lineage) > MAX_DEPTH // 2 or any(each.get("id").startswith("S:") for each in lineage):
+        return  # the tree could grow too deep, or get a loop
+    place.refill(part.children, part.size, part.prose)
+    part.refill([], 0, 0)
+    place.label = ""
+    for each in lineage:
+        each.holds |= part.holds
+    for child in place.children:
+        if isinstance(child, Node):
+            child.parent = place
+
+
 def mark_footnote(raised: Node, ids: Mapping[str, Node]) -> None:
     """What a raised mark links to is a footnote, or an anchor at the start of one."""
     for link in (raised.parent, raised, *raised.parts()):
@@ -1667,6 +1688,8 @@ THREAD_URL = re.compile(
 )
 AUTHOR_MARK = re.compile(r"user|author|member|profil|poster|byline|/u/|/[@~]|/people/", re.I)
 NEARBY_FILE = re.compile(r"[\w.-]+\.html?(?:#|$)")
+LINKED_COUNT = re.compile(r"[\d.,]+k?(?:\s+[^\W\d]+)?")  # 10.2k posts
+ACTION = re.compile(r"[^\d:]+")  # with no date, and no "Ann said:"
 PRICE = re.compile(r"[$€£¥]\s?\d|\d\s?[€円]")
 # What sites write on their own boxes and buttons, in the commonest languages, and a picture's credit.
 BOX_LABEL = re.compile(
@@ -1677,15 +1700,13 @@ BOX_LABEL = re.compile(
         | (?:ähnliche|neueste|verwandte|weitere)\ (?:artikel|beiträge).* | mehr\ (?:themen|zum\ thema)
         | lesen\ sie\ (?:auch|mehr).* | (?:das\ könnte.*)?auch\ interess\w+ | (?:zum\ )?weiterlesen
         | (?:à\ )?lire\ aussi | (?:leia|veja|lee)\ tamb\w+ | add\ to\ (?:bag|cart|wishlist) | quick\ (?:shop|view)
-        | \d+\ min(?:ute)?s?\ read | (?:credit|fotos?):.* | ©.* )\W*""",
+        | \d+\ min(?:ute)?s?\ read | (?:bild|cr[eé]dito?|fotos?|image|photos?)(?:\ credit)?:.* | ©.* )\W*""",
     re.I | re.X,
 )
 HEADLINE_CHARS = 15  # a shorter link or heading names a rubric, not a page
-PHRASE_CHARS = 60  # a statistic, or the heading of a box, is no longer
-PARAGRAPH_CHARS = 80  # less is a caption, a date or a label
+PHRASE_CHARS = 80  # up to here a line is a statistic, a caption or the heading of a box, not a paragraph
 SENTENCE_CHARS = 150  # a byline is shorter, and a quote that is worth leaving out longer
-CARD_CHARS = 700  # a teaser is no longer
-PROFILE_CHARS = 1000  # nor is the profile beside a post
+CARD_CHARS = 1000  # a teaser, or the profile beside a post, is no longer
 STORY_CHARS = 400  # a story's run of paragraphs is no shorter
 LONG_STORY_CHARS = 1000  # and this is more than the introduction to a list of teasers
 MAX_TWIN_CHARS = 50_000  # comparing more would be slow
@@ -1699,9 +1720,10 @@ FIFTH = 0.2
 LITTLE = 0.25
 THIRD = 0.35
 HALF = 0.5
+BULK = 0.6
 MOST = 0.7
-NEARLY_ALL = 0.85
-ALL_BUT_A_LINE = 0.94
+NEARLY_ALL = 0.8
+ALL_BUT_A_LINE = 0.9
 
 
 def stands_alone(node: Node) -> bool:
@@ -1765,13 +1787,20 @@ def is_lead(node: Node) -> bool:
     return node.prose > max(LEAD_CHARS, node.linked)
 
 
-def is_sequel(node: Node, least: float) -> bool:
+def kind_of(node: Node) -> tuple[str, str]:
+    """The first class says what an element is, and the others how it looks."""
+    return node.tag, node.get("class").strip().partition(" ")[0]
+
+
+def is_sequel(node: Node, bulk: Node) -> bool:
     """Whether what follows the bulk of the text is a note, code, a table or more text."""
     if node.marks & CALLOUT or node.holds & (PRE | TABLE):
         return True
     if node.linked >= node.size * SLIVER:
         return False
-    return node.prose > least or node.tag in TEXT_BLOCKS
+    if node.tag in TEXT_BLOCKS or (node.get("class") and kind_of(node) == kind_of(bulk)):
+        return True
+    return node.prose > max(bulk.prose * SLIVER, LINE_CHARS)
 
 
 def may_be_title(heading: Node) -> bool:
@@ -1784,6 +1813,23 @@ def above(node: Node) -> Iterator[Node]:
         yield from Node("", each.parent.children[: each.index]).parts()
 
 
+def below(node: Node) -> Iterator[Node]:
+    """Likewise, all that begin after it ends."""
+    for each in node.lineage():
+        yield from Node("", each.parent.children[each.index + 1 :]).parts()
+
+
+def is_paragraph(node: Node) -> bool:
+    return node.prose > SENTENCE_CHARS and not node.blocks()
+
+
+def is_afterthought(node: Node) -> bool:
+    """Whether what follows a story is a box of short lines: no text, note or table."""
+    if node.tag in TEXT_BLOCKS or node.holds & (TABLE | CALLOUT | FOOTNOTE):
+        return False
+    return not is_paragraph(node) and not pick(node, BLOCK, is_paragraph, least=SENTENCE_CHARS)
+
+
 def is_teaser(node: Node) -> bool:
     """A short block with a link that stands by itself, as a headline does."""
     if node.size > CARD_CHARS or not node.linked:
@@ -1793,7 +1839,7 @@ def is_teaser(node: Node) -> bool:
 
 
 def is_teasers(node: Node) -> bool:
-    if not node.linked or node.holds & (TITLE | PRE | TABLE):
+    if not node.linked or node.holds & (TITLE | PRE | TABLE) or node.tag == "tbody":
         return False
     sizes = [block.size for block in node.blocks() if is_teaser(block)]
     return len(sizes) > 1 and sum(sizes) > node.size * MOST
@@ -1808,20 +1854,46 @@ def teasers_around(core: Node) -> list[Node]:
     return pick(Node("", beside), BLOCK, is_teasers)
 
 
+def is_masthead(node: Node) -> bool:
+    """Whether what stands above the title is too short to be text."""
+    most = SENTENCE_CHARS if node.tag == "p" else LITTLE_TEXT
+    return node.prose < most and not node.holds & TITLE
+
+
 def is_byline(node: Node) -> bool:
     return node.size < SENTENCE_CHARS and not node.holds & TITLE and stands_alone(node)
 
 
 def is_profile(node: Node) -> bool:
-    return node.linked > 0 and node.size < PROFILE_CHARS
+    """What stands beside a post is about its writer, unless it is a quote."""
+    if not node.linked or node.size > CARD_CHARS:
+        return False
+    if node.tag == "aside":
+        return all(each.tag != "blockquote" for each in node.glance())
+    return bool(node.marks & PROFILE)
 
 
 def is_statistic(line: Node) -> bool:
     """Of the profile beside a post, only the name and the date matter."""
-    if line.linked or line.size > PHRASE_CHARS:
+    if line.size > PHRASE_CHARS:
         return False
+    if line.linked:
+        return bool(LINKED_COUNT.fullmatch(line.text().strip()))
     is_dated = any(each.tag == "time" for each in line.glance())
     return not is_dated and "name" not in line.get("class").lower()
+
+
+def post_actions(root: Node) -> list[Node]:
+    """Links like Reply, which have the same words and another target under each post. A name keeps its target."""
+    by_label = defaultdict(list)
+    for link in root.walk():
+        if link.tag == "a" and 0 < link.size < LEAD_CHARS and ACTION.fullmatch(link.text()):
+            by_label[link.text()].append(link)
+    actions: list[Node] = []
+    for links in by_label.values():
+        if len({link.get("href") for link in links}) > 2:
+            actions += filter(stands_alone, links)
+    return actions
 
 
 def paragraph_runs(node: Node, runs: Counter[Node]) -> Counter[Node]:
@@ -1829,9 +1901,9 @@ def paragraph_runs(node: Node, runs: Counter[Node]) -> Counter[Node]:
     own = node.prose
     for block in node.blocks():
         own -= block.prose
-        if block.prose > PARAGRAPH_CHARS:
+        if block.prose > PHRASE_CHARS:
             paragraph_runs(block, runs)
-    if own > PARAGRAPH_CHARS:
+    if own > PHRASE_CHARS:
         runs[node.parent if node.tag == "p" else node] += own
     return runs
 
@@ -1897,13 +1969,14 @@ class Selector:
         count_contents_as_prose(root)
         if not self.is_thread:
             self.drop_comments()
+        if title := self.find_title():
+            title.mark(TITLE)
+            self.prune(list(filter(is_masthead, above(title))), MOST)
         if self.is_thread:
             self.narrow()
-            for profile in pick(root, PROFILE, is_profile):
-                drop(pick(profile, BLOCK, is_statistic))
-            drop(repeated_quotes(root))
+            self.trim_thread()
         else:
-            self.find_story()
+            self.find_story(title)
             self.narrow()
         if not root.holds & PRE:  # reference pages repeat themselves on purpose
             self.prune(twins(root), LITTLE)
@@ -2004,24 +2077,28 @@ class Selector:
             return not is_led_up_to(node)
         return node.tag not in TEXT_BLOCKS
 
-    def find_title(self) -> Node:
-        """The longest heading that the page's title holds, or else the root."""
+    def find_title(self) -> Node | None:
+        """The longest heading that the page's title holds."""
         named = only_letters(" ".join(self.statements.all("<title> og:title @headline")))
         headings = pick(self.root, HEADING, may_be_title, least=1)
         titles = (heading for heading in headings if only_letters(heading.text()) in named)
-        return max(titles, key=lambda heading: heading.size, default=self.root)
+        return max(titles, key=lambda heading: heading.size, default=None)
 
-    def find_story(self) -> None:
-        """Drop what is above the title. If a run of paragraphs makes a story, drop its teasers and its byline too."""
+    def trim_thread(self) -> None:
         root = self.root
-        title = self.find_title()
-        if title is not root:
-            title.mark(TITLE)
-            masthead = [each for each in above(title) if each.prose < LITTLE_TEXT and not each.holds & TITLE]
-            self.prune(masthead, MOST)
+        for profile in pick(root, PROFILE | DOUBTFUL, is_profile):
+            drop(pick(profile, BLOCK, is_statistic))
+        drop(repeated_quotes(root))
+        drop(post_actions(root))
+
+    def find_story(self, title: Node | None) -> None:
+        """If a run of paragraphs makes a story, drop its teasers, its byline and the boxes after it."""
+        root = self.root
+        if title and self.statements.price():  # the cards on a product's page are other products
+            self.prune(teasers_around(title), FIFTH)
         core, size = paragraph_runs(root, Counter({root: 0})).most_common(1)[0]
         says_so = self.statements.is_article
-        if size < STORY_CHARS or not (says_so or size > root.size * THIRD):
+        if size < STORY_CHARS or not (says_so or size > root.size * THIRD) or is_teasers(core):
             return
         is_sure = says_so and size > LONG_STORY_CHARS
         if not self.prune(teasers_around(core), 0 if is_sure else HALF):
@@ -2029,8 +2106,11 @@ class Selector:
         if self.statements.first(PUBLISHED_NAMES):  # then the reply's header gives it
             opening = Node("", [*above(core), *core.blocks()[:OPENING_BLOCKS]])
             drop(pick(opening, BYLINE | PROFILE, is_byline))
-        if says_so or title is not root:
-            self.story = [each for each in core.lineage() if each.prose > root.prose * MOST]
+        if not says_so and not title:
+            return
+        if size > root.prose * THIRD and not root.holds & PRE:  # a manual's sections may be short
+            drop(list(filter(is_afterthought, below(core))))
+        self.story = [each for each in core.lineage() if each.prose > root.prose * BULK]
 
     def narrow(self) -> None:
         """Descend while one block holds most of the text, and drop what stands beside it."""
@@ -2050,8 +2130,10 @@ class Selector:
 
     def comes_along(self, node: Node, best: Node, is_framed: bool) -> bool:
         """The title, the lead and a thread's opening post do, and so does what follows within the page's own part."""
+        if node.label and best.label:  # they are panels of the same tabs
+            return True
         if node.index > best.index:
-            return is_framed and is_sequel(node, max(best.prose * SLIVER, LINE_CHARS))
+            return is_framed and is_sequel(node, best)
         if best.holds & TITLE and not (is_framed or self.is_thread):
             return False
         return is_lead(node)
@@ -2561,7 +2643,7 @@ IN_ONE_ROW = "|"
 EMPHASIS = {"b": "**", "del": "~~", "em": "*", "i": "*", "s": "~~", "strike": "~~", "strong": "**"}
 ENCLOSED = {"option": " {} ", "q": "“{}”", "rt": "({})"}
 PERMALINK_MARKS = word_set("¶ # § 🔗 ↩ ↩︎ ↑ ^")
-READS_UNRAISED = re.compile(r"\W*|st|nd|rd|th|TM|\[.*\]")  # signs, ordinals and footnote marks
+READS_UNRAISED = re.compile(r"\W*|st|nd|rd|th|TM|[.,]\d\d|\[.*\]")  # signs, ordinals, cents and footnote marks
 
 
 class Writer:
@@ -3002,6 +3084,9 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
         if without:
             drop(node for node in root.walk() if without.intersection(node.get("class").split()))
         has_text = root.size > 0 or source != html or any(node.tag == "frame" for node in nodes)
+        for name in reversed(ids):
+            if name.startswith("S:"):
+                place_streamed(ids[name], ids)
         for node in telling:
             relate(node, ids)
         selector = Selector(root, statements, url)

@@ -428,6 +428,13 @@ MARKUP = {
         "a\n\nb\n\nc",
     ),
     "streamed": ('<p>Loading</p><div hidden id="S:1"><p>a</p></div>', "Loading\n\na"),
+    "streamed to its place": (
+        '<p>a</p><template id="B:1"></template><p>d</p><div hidden id="S:1"><pre>b</pre><template id="P:2"></template>'
+        '</div><div hidden id="S:2"><p>c</p></div>',
+        "a\n\n```\nb\n```\n\nc\n\nd",
+    ),
+    "streamed into itself": ('<div hidden id="S:1"><p>a</p><template id="B:1"></template></div>', "a"),
+    "raised cents": ("$996<sup>.95</sup>", "$996.95"),
     "after the end": ("<body><p>a</body>b</html><p>c\x01d\x0ce<embed>f", "ab\n\ncd ef"),
     "declaration": ('<?xml version="1.0" encoding="latin-1"?><p>é \ud83d', "é ?"),
     "enclosed": ("<q>a {}</q> <ruby>漢<rt>kan</rt></ruby>", "“a {}” 漢(kan)"),
@@ -680,6 +687,21 @@ SELECTION = {
     "story with a thread's word": '<link rel=canonical href="/open-thread">'
     f"<article>{STORY}</article><div id=comments><p>Clutter {PROSE}</div>",
     "terms that dwarf the main part": f"<main><h1>Keep</h1>{STORY}</main><div><p>Clutter {PROSE * 40}</div>",
+    "box after a story": f"{POST}<div>{STORY}</div><p>Keep<div><b>Clutter</b><p>{PROSE[:140]}</div>",
+    "text after a story": f"{POST}<div>{STORY}</div><p>Keep<div><b>Keep</b><p>{PROSE[:160]}</div>",
+    "other products": json_ld({"@type": "Product", "offers": {"price": 5}})
+    + f"<title>Keep</title><div><h1>Keep</h1><p>Keep {PROSE[:200]}</div><div>{TEASERS}</div>",
+    "teasers that are the page": POST
+    + "".join(f"<div><h3><a href=/x>Keep {n}</a></h3><p>{PROSE[:200]}</div>" for n in range(3))
+    + f"<div>{TEASERS.replace('Clutter', 'Keep')}</div>",
+    "later part of a body": f'<article><h1>Keep</h1><div><div class="part a">{STORY * 3}</div>'
+    '<div class="part b">Keep</div><div class="other">Clutter</div></div></article>',
+    "panel beside a long one": '<div class="tabs"><a href="#a">Keep</a><a href="#b">Keep</a></div>'
+    f'<div><div id="a" class="on">{STORY * 3}</div><div id="b">Keep</div></div>',
+    "paragraph above the title": f"<title>The spring tides of May</title><div>Clutter</div><p>Keep {PROSE[:200]}</p>"
+    f"<h2>The spring tides of May</h2>{STORY}",
+    "class that tells a state": f'{STORY}<div class="sidebar-enabled">Keep</div><div class="sidebar">Clutter</div>',
+    "kept from search engines": f"{STORY}<div data-nosnippet>Clutter</div>",
     "escaped markup": f"<p>{PROSE}</p><noscript>&lt;img src=Clutter {PROSE}&gt;</noscript>",
     "notes beside the article": f"<article>{STORY}</article><div>Clutter<ol class=footnotes><li>Keep this note</div>",
     "note of an unlucky class": f'<p>{PROSE}<sup><a href="#n">1</a></sup></p>'
@@ -705,7 +727,7 @@ SELECTION = {
 @cases("name", SELECTION)
 def test_content_is_kept_and_clutter_is_not(name):
     markdown = html_to_markdown(SELECTION[name], "http://h/p")
-    assert markdown.count("Keep") == SELECTION[name].count("Keep")
+    assert markdown.count("Keep") == re.sub("<title>.*?</title>", "", SELECTION[name]).count("Keep")
     assert "Clutter" not in markdown
 
 
@@ -719,6 +741,22 @@ def test_thread_keeps_signed_posts_without_repeating_quoted_ones():
         "Yes.",
         "[Ann](http://forum.example/users/1)",
     ]
+
+
+def test_thread_keeps_names_and_dates_but_no_counts_or_buttons():
+    post = (
+        '<div><aside><p><a href="/u/ann">Ann</a><p><time>3 May</time><p>Veteran<p><a href="/all">10.2k posts</a>'
+        '</aside><p>Post {0}</p><a href="/reply/{0}">Reply</a></div>'
+    )
+    markdown = html_to_markdown("".join(map(post.format, range(3))), "http://forum.example/")
+    assert markdown == "\n\n".join(f"[Ann](http://forum.example/u/ann)\n\n3 May\n\nPost {n}" for n in range(3))
+
+
+def test_chain_of_streamed_parts_keeps_every_word():
+    part = '<div hidden id="S:{0}">' + "<div>" * 50 + 'w{0} <template id="B:{1}"></template>' + "</div>" * 51
+    for step in (1, -1):
+        html = '<template id="B:0"></template>' + "".join(part.format(n, n + step) for n in range(40))
+        assert len(re.findall(r"w\d+", convert(html, full_page=True).markdown)) == 40
 
 
 def test_twin_for_another_screen_is_read_once():
