@@ -33,6 +33,7 @@ import base64
 import codecs
 import copy
 import difflib
+import gc
 import hashlib
 import hmac
 import importlib.util
@@ -4183,9 +4184,10 @@ def stand_in_for(page: Page, text: str, leniency: int) -> StandIn | None:
 
 
 def require_content(page: Page, leniency: int = 1) -> Page:
-    if len(page.document.text) > SUSPECT_CHARS:
+    text = page.document.text
+    if len(text) > SUSPECT_CHARS or text.count(" ") > StandIn.most_chars * leniency:
         return page
-    text = without_links(page.document.text).strip()
+    text = without_links(text).strip()
     if not re.search(r"\w", text):
         raise Failure("the page is blank, or a script fills it in")
     if stand_in := stand_in_for(page, text, leniency):
@@ -4637,8 +4639,11 @@ def effort(download: Download, converter: Converter) -> float:
 
 MAX_CACHE_BYTES = 64_000_000
 MAX_REST_SECONDS = 86_400
-LARGE_BYTES = 2_000_000  # up to here a conversion is over before anyone would want to stop it
+SMALL_BYTES = 500_000  # up to here a conversion is over before those that wait for it would notice
+LARGE_BYTES = 2_000_000  # and up to here before anyone would want to stop it
 WORKER_IDLE_SECONDS = 20
+# In our own processes, the collector waits for so many new objects. Most pages have fewer, and are freed without it.
+YOUNG_OBJECTS = 50_000
 WORKER_BYTES = 1_000_000_000  # the memory that a worker may take, or 40 times the largest download if that is more
 
 Progress = Callable[[str], Awaitable[None]]
@@ -4853,6 +4858,7 @@ def serve_conversions(most_bytes: int) -> None:
         except Exception as error:
             send_value(as_failure(error), sys.stdout.buffer)
 
+    gc.set_threshold(YOUNG_OBJECTS)
     with suppress(ImportError, ValueError):  # not every system offers a cap
         import resource
 
@@ -4897,6 +4903,9 @@ class Workers:
     def __init__(self, config: Config) -> None:
         self.memory = max(WORKER_BYTES, 40 * config.max_bytes)
         self.threads = anyio.CapacityLimiter(32)
+        # lxml gives up the GIL at every tag, so two pages side by side take twice as long as one after the other.
+        self.small_pages = asyncio.Lock()
+        self.middling_pages = asyncio.Lock()
         cores = min(os.cpu_count() or 1, 8)
         self.large_pages = asyncio.Semaphore(cores)  # with more at once, each would only finish later
         self.unbounded = asyncio.Semaphore(cores + 2)  # so that a slow file or two don't block the rest
@@ -4910,7 +4919,8 @@ class Workers:
 
     async def run(self, work: Callable[[], Page], size: float) -> Page:
         if size <= LARGE_BYTES:
-            return await self.in_thread(work)
+            async with self.small_pages if size < SMALL_BYTES else self.middling_pages:
+                return await self.in_thread(work)
         async with self.unbounded if math.isinf(size) else self.large_pages:
             outcome = await self.in_process(work)
         if isinstance(outcome, Failure):
@@ -7044,6 +7054,7 @@ def show_batch(outcomes: Mapping[ReadRequest, Page | Failure], budget: int, note
 # ---------------------------------------------------------------------------------------------------------------------
 
 READ_TOP_SECONDS = 9
+SHORT_PAGE_CHARS = 30_000  # any view of it takes too little time to be worth a thread
 # Other servers' names, once camelCase is made snake_case.
 ALIASES = {
     "limit": "max_results",
@@ -7112,7 +7123,8 @@ class App:
         if isinstance(page, Failure):
             raise Failure(could_not_read(request.url, page, request.max_chars))
         budget = request.max_chars - len(with_notes(" ", notes)) + 1
-        text = await self.workers.in_thread(show_page, page, request, budget)
+        show = partial(show_page, page, request, budget)
+        text = show() if len(page.document.text) < SHORT_PAGE_CHARS else await self.workers.in_thread(show)
         return Reply(with_notes(text, notes), (page.reader,))
 
     async def read_urls(self, request: BatchRequest, notes: list[str], progress: Progress) -> Reply:
@@ -7616,6 +7628,7 @@ def run_program(given: dict[str, Json], environ: dict[str, str]) -> int:
 
 def main() -> None:
     """The command `searxng-mcp`."""
+    gc.set_threshold(YOUNG_OBJECTS)
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
