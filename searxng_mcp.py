@@ -733,6 +733,7 @@ REMOVED = 1 << 29
 BYLINE = 1 << 30
 SIZELESS = 1 << 31  # its own text has no size, which hides no block within
 DOUBTFUL = 1 << 32  # clutter or not, by what it holds
+REMARK = 1 << 33  # a style sheet sets it apart from the name before it
 OWN_CONTENT = ARTICLE | STORY
 SITE_WIDE = CHROME | CONSENT
 
@@ -777,11 +778,12 @@ SIGNS = {
         <body> <html> [hidden=until-found] [role=tabpanel] accordion answer collapse collapsible expandable faq
         mathml spoiler tab tabpanel tabs toggle""",
     WIDGET: """
-        .copiable-anchor .copiable-link .headerlink .mw-editsection .screen-reader-text .sr-only .visually-hidden
-        .visuallyhidden copy-btn copy-button copy-code copybtn copybutton""",
+        .copiable-anchor .copiable-link .headerlink .ltx_note_mark .ltx_tag_note .mw-editsection .screen-reader-only
+        .screen-reader-text .shcb-language .sr-only .ttc .visually-hidden .visuallyhidden copy-btn copy-button
+        copy-code copybtn copybutton twoslash-popup""",
     GUTTER: """
-        .ln .lnt blob-num gutter line-no line-num line-number line-numbers lineno linenodiv linenos linenum
-        linenumber""",
+        .ln .lnt blob-num crayon-nums gutter line-no line-num line-number line-numbers lineno linenodiv linenos
+        linenum linenumber""",
     FOOTNOTE: """
         [role=doc-endnote] [role=doc-endnotes] [role=doc-footnote] endnote endnotes footnote footnotes margin-note
         marginnote side-note sidenote sidenotes""",
@@ -789,14 +791,15 @@ SIGNS = {
         [role=doc-notice] [role=doc-tip] [role=note] admonition callout caution danger disclaimer infobox ingredients
         note recipe summary tip warning""",
     CONTENTS: "[role=doc-toc] of-contents toc toctree",
-    TABS: "[role=tablist] group-nav tab-buttons tab-labels tab-list tabbed-labels tablist tabs",
+    TABS: "[role=tablist] .tab group-nav tab-buttons tab-labels tab-list tabbed-labels tablist tabs",
     FORMULA: """
         <math> <mjx-container> [type=math/tex] arithmatex katex latex math mathjax tex""",
-    CODE: "<code> .code .programlisting .whitespace-pre blob-code code-block codeblock source-code",
+    CODE: "<code> .code .mermaid .programlisting .whitespace-pre blob-code code-block codeblock crayon-pre source-code",
     KEEPS_LINES: ".fragment .whitespace-pre-line .whitespace-pre-wrap",
     CONTROL: "<button> <noscript> [role=button]",
     BYLINE: "<time> byline date dateline meta",
     DOUBTFUL: "<aside> <form> <header> [aria-hidden=true] author signature",
+    REMARK: ".classifier badge",
     ADDED: "<ins> [data-diff=add] add added addition ins inserted",
     REMOVED: "<del> [data-diff=remove] del deleted deletion remove removed",
 }
@@ -953,10 +956,19 @@ class Node:
         later = self.parent.children[self.index + 1 : self.index + GLANCE]
         return [each for each in later if isinstance(each, Node)]
 
+    def follows_text(self) -> bool:
+        start = max(0, self.index - GLANCE)
+        return any(Node("", self.parent.children[start : self.index]).texts())
+
     def mark(self, marks: int) -> None:
         self.marks |= marks
         for each in self.lineage():
             each.holds |= marks
+
+    def become(self, tag: str, attrs: Mapping[str, str] = NO_ATTRS) -> None:
+        self.tag = tag
+        self.attrs = attrs or self.attrs
+        self.mark(TAG_MARKS[tag])
 
     def refill(self, children: Sequence[Node | str], size: int, prose: int) -> None:
         """Replace what it holds, and keep the totals right."""
@@ -1121,6 +1133,8 @@ def survey(node: Node, is_chrome: Callable[[Node], bool]) -> None:
                 marks |= attribute_marks(name, attrs[name][:SIGN_CHARS])
         if "id" in attrs:
             marks |= id_marks(child)
+        if "-" in child.tag:  # a custom element is named like a class
+            marks |= name_marks(child.tag)
         if child.size < LITTLE_TEXT and marks & OWN_CONTENT:
             marks &= ~OWN_CONTENT
             child.holds &= ~OWN_CONTENT
@@ -1357,6 +1371,9 @@ TEX_ATTRIBUTES = ("alttext", "data-equation", "data-expr", "data-formula", "data
 TEX_WRAPPER = re.compile(r"\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\$\$?([^$]+)\$\$?|\{\\(?:display|text)style (.*)\}")
 TEX_COMMAND = re.compile(r"\\[a-z]{2,20}\{|[\^_]\{")
 TYPESET_CLASS = re.compile(r"\bkatex(?!-(?:error|eq))|\bMathJax")  # their text is glyphs, in the order of drawing
+TEX_COMMENT = re.compile(r"(?<!\\)%(?:.*+\n|\]\]>)")  # on one line, it would swallow the rest
+TEX_IN_JSON = re.compile(r'Expression": ?("(?:[^"\\]|\\["\\/n])*+")')
+TEX_IN_URL = re.compile(r"latex(?:\?|\.php\?latex=)([^&]++)|quicklatex")
 MAX_FORMULA_CHARS = 5000
 MATHML_FORMS = {
     "mfrac": r"\frac{0}{1}",
@@ -1396,11 +1413,13 @@ def typed_tex(node: Node) -> str:
         return node.get("alt")
     if tex := node.first(*TEX_ATTRIBUTES):
         return tex
+    if match := TEX_IN_JSON.search(node.get("data-attrs")):
+        return str(json.loads(match[1], strict=False))
     if len(node.text()) > MAX_FORMULA_CHARS:
         return ""
     if any(each.tag in ("code", "pre") for each in node.lineage()):
         return ""
-    text = one_line(node.text())
+    text = one_line(TEX_COMMENT.sub("", node.text()))
     is_bare = not node.parts() and not node.marks & BLOCK and TEX_COMMAND.search(text)
     return text if is_bare or TEX_WRAPPER.fullmatch(text) else ""
 
@@ -1421,7 +1440,11 @@ def formula_text(node: Node) -> str:
     tex = typed_tex(node) or next(annotations, "") or next(attributes, "")
     if not tex and math.tag == "math" and MATHML_UNSPELT.isdisjoint(each.tag for each in inner):
         tex = spelt_as_tex(math)
-    tex = one_line(tex)
+    return delimited(tex)
+
+
+def delimited(tex: str) -> str:
+    tex = one_line(TEX_COMMENT.sub("", tex))
     if match := TEX_WRAPPER.fullmatch(tex):
         tex = "".join(match.groups("")).strip()
     return f"${tex}$" if tex else "[formula]"
@@ -1452,21 +1475,26 @@ def keeps_lines(node: Node) -> bool:
     is_styled = "pre" in node.get("style") + node.get("class")
     if blocks := node.blocks():
         is_code = node.tag == "code" or (is_styled and node.marks & CODE)
-        return bool(is_code) or all(map(is_line, blocks))
+        return bool(is_code) or all(is_line(block) or block.marks & WIDGET for block in blocks)
+    if node.tag == "code" and node.holds & GRAPHIC:  # its lines end in <br>
+        return not in_sentence(node)
     is_code_block = node.tag != "code" and node.marks & CODE
     return bool(is_styled or is_code_block) and "\n" in node.text().strip()
 
 
+LINE_CLASS = re.compile(r"(?:^|\s)(?:crayon-)?line(?!\S)")
+
+
 def is_line(node: Node) -> bool:
-    return "line" in node.get("class").split() or "data-line" in node.attrs
+    is_numbered = "data-line" in node.attrs or ("id" in node.attrs and node.parent.tag == "pre")
+    return is_numbered or bool(LINE_CLASS.search(node.get("class")))
 
 
 def mend_lines(node: Node) -> None:
     """Make code of what is styled or indented as code. In other text, make breaks of the ends of lines."""
     is_indented = node.tag == "div" and "\n  " in node.text().strip()
     if node.blocks() or (not node.linked and (node.marks & CODE or is_indented)):
-        node.tag = "pre"
-        node.mark(BLOCK | PRE)
+        node.become("pre")
     elif node.marks & KEEPS_LINES:
         pieces: list[Node | str] = []
         for child in node.children:
@@ -1474,8 +1502,13 @@ def mend_lines(node: Node) -> None:
         node.children = [Node("br", [" "]) if piece == "\n" else piece for piece in pieces]
 
 
-CODE_LANGUAGE = re.compile(r"\b(?:(?:language|lang|highlight(?:-source)?)-|brush: ?|sourceCode )([\w+#]+)")
-NO_LANGUAGES = word_set("default en none plaintext sourceCode")
+CODE_LANGUAGE = re.compile(
+    r"""(?: \b(?:language|lang|hl|highlight(?:-lang|-source|-text)?)- | brush:[ ]? | sourceCode[ ]
+          | (?<!\S)(?=(?:bash|cpp|css|html|java|javascript|json|php|python|ruby|rust|shell|sql|xml|yaml)(?!\S))
+        ) ([\w+\#]+)""",
+    re.X,
+)
+NO_LANGUAGES = word_set("auto default en id none plaintext sourceCode")
 LANGUAGE_CHARS = 16
 CODE_WRAPPERS = 6  # Sphinx has five around numbered lines
 
@@ -1484,8 +1517,10 @@ def mend_language(code: Node) -> None:
     """Find the language on the code or a wrapper of it, or in a label above it, which is then no text of its own."""
     most = code.size * 2 + LABEL_CHARS  # with line numbers and a title
     wrappers = [each for each in islice(code.lineage(), CODE_WRAPPERS) if each.size < most]
-    for each in code.parts()[:2] + wrappers:
-        names = f"lang-{each.first('data-language', 'data-lang', 'lang')}. {each.get('class')}"
+    inner = [each for each in islice(code.walk(), CODE_WRAPPERS) if each.tag == "code"]
+    for each in inner + wrappers:
+        stated = (f"lang-{value}." for name, value in each.attrs.items() if name.endswith(("lang", "language")))
+        names = " ".join([*stated, each.get("class")])
         for language in CODE_LANGUAGE.findall(names[:SIGN_CHARS]):
             if not code.label and language not in NO_LANGUAGES:
                 code.label = language
@@ -1507,7 +1542,8 @@ def tabs_of(strip: Node) -> list[Node]:
         return []
     inner = islice(strip.walk(), GLANCE * 10)  # each tab may have a drawing
     tabs = [each for each in inner if each.get("role") == "tab" and each.size]
-    tabs = tabs or [part for part in strip.parts() if part.tag in TAB_TAGS]
+    holder = next((each for each in strip.glance() if len(each.parts()) > 1), strip)
+    tabs = tabs or [part for part in holder.parts() if part.tag in TAB_TAGS]
     size = sum(tab.size for tab in tabs)
     is_strip = len(tabs) > 1 and size > strip.size / 2
     return tabs if is_strip else []
@@ -1526,7 +1562,8 @@ def tab_panels(strip: Node, tabs: list[Node], ids: Mapping[str, Node]) -> list[N
     choices = [[ids[name] for name in names if name in ids]]
     for holder in islice(strip.lineage(), 3):
         after = [each for each in holder.following() if each.holds & BLOCK]
-        choices.append([each for each in after if each.get("role") == "tabpanel"] or after)
+        alike = [each for each in after if each.tag == after[0].tag]
+        choices.append([each for each in after if each.get("role") == "tabpanel"] or alike)
         choices += [first.blocks() for first in after[:1]]
     one_for_each = (blocks for blocks in choices if len(set(blocks)) == len(blocks) == len(tabs))
     panels = next(one_for_each, [])
@@ -1585,6 +1622,24 @@ def mark_footnote(raised: Node, ids: Mapping[str, Node]) -> None:
                 note.mark(FOOTNOTE)
 
 
+GIST = re.compile(r"(?P<page>https://gist\.github\.com/[\w/-]+)\.js(?:\?.*)?")
+CELL_TAGS = {"cell": "td", "columnheader": "th", "rowheader": "th"}
+
+
+def mend_table(table: Node) -> None:
+    """Make a table of what has the role of one, if all of its text is in cells."""
+    rows = []
+    for part in table.parts():
+        rows += part.parts() if part.get("role") == "rowgroup" else [part]
+    cells = [cell for row in rows for cell in row.children if isinstance(cell, Node)]
+    if all(cell.get("role") in CELL_TAGS for cell in cells):
+        table.become("table")
+        for row in rows:
+            row.become("tr")
+        for cell in cells:
+            cell.become(CELL_TAGS[cell.get("role")])
+
+
 def relate(node: Node, ids: Mapping[str, Node]) -> None:
     """Note what an element says about others."""
     for name in node.get("aria-controls").split():
@@ -1595,6 +1650,13 @@ def relate(node: Node, ids: Mapping[str, Node]) -> None:
         mark_footnote(node, ids)
     elif node.tag == "source" and "src" in node.attrs and "src" not in node.parent.attrs:  # of a video
         node.parent.attrs = {**node.parent.attrs, "src": node.attrs["src"]}
+    elif node.tag == "script" and (gist := GIST.fullmatch(node.get("src"))):
+        node.become("embed", {"src": gist["page"], "title": "Gist"})
+    elif role == "checkbox" and not node.size:
+        state = {"checked": ""} if node.get("aria-checked") == "true" else {}
+        node.become("input", {"type": "checkbox", **state})
+    elif role == "table":
+        mend_table(node)
     elif role == "main" and node.size > LITTLE_TEXT:
         node.mark(MAIN)
     elif role == "tab" and not outward_links(node):
@@ -1602,6 +1664,12 @@ def relate(node: Node, ids: Mapping[str, Node]) -> None:
         next(larger, node).mark(TABS)
     elif not node.attrs.keys().isdisjoint(TEX_ATTRIBUTES):
         node.mark(FORMULA)
+
+
+def is_remark(node: Node) -> bool:
+    """A parameter's type after its name, or a badge after a heading."""
+    follows_name = node.follows_text() or node.previous().size > 0
+    return follows_name and (node.parent.tag == "dt" or bool(node.parent.marks & HEADING))
 
 
 def mend(root: Node, ids: Mapping[str, Node]) -> None:
@@ -1615,6 +1683,8 @@ def mend(root: Node, ids: Mapping[str, Node]) -> None:
             mend_language(node)
     for strip in pick(root, TABS, tabs_of):
         mend_tabs(strip, ids)
+    for remark in pick(root, REMARK, is_remark, inline=True, least=1):
+        remark.refill([" (", remark.text().strip(), ")"], remark.size + 2, remark.prose + 2)
 
 
 # --- Leaving out what is not seen ---
@@ -1727,11 +1797,31 @@ NEARLY_ALL = 0.8
 ALL_BUT_A_LINE = 0.9
 
 
+ICON_NAMES = {
+    "✓": re.compile(r"(?<![a-z])(?:check|checkmark|tick|yes)\b|^CheckIcon"),
+    "✗": re.compile(r"(?<![a-z])(?:close|cross|times|xmark)\b|-x(?:-circle|(?![\w-]))|-no$|^CloseIcon"),
+}
+
+
+def icon_sign(icon: Node) -> str:
+    """A tick or a cross, by the name of an icon or of what is within it."""
+    for each in icon.glance():
+        for name in (each.get("class"), each.first("data-icon", "data-testid", "href", "xlink:href", "src")):
+            for sign, pattern in ICON_NAMES.items():
+                if pattern.search(name):
+                    return sign
+    return ""
+
+
 def stands_alone(node: Node) -> bool:
     """Whether it can go without leaving a hole in a table, a heading or a sentence."""
-    if node.tag in ("td", "th", "tr") or node.parent.marks & HEADING:
+    if node.tag in ("td", "th", "tr") or node.parent.tag == "dt" or node.parent.marks & HEADING:
         return False
     return bool(node.holds & BLOCK) or not in_sentence(node)
+
+
+def is_side_note(node: Node) -> bool:
+    return node.tag == "aside" and not node.linked and node.parent.tag in ("article", "section")
 
 
 def is_beside_text(node: Node) -> bool:
@@ -2020,12 +2110,15 @@ class Selector:
 
     def looks_like_clutter(self, node: Node) -> bool:
         marks = node.marks
+        if is_side_note(node) or is_side_note(node.parent) or (not node.size and icon_sign(node)):
+            return False
         if marks & CLUTTER or (marks & LINKED_CLUTTER and node.linked):
             return True
         if node.holds & TITLE or marks & HEADING:
             return False
         if marks & SMALL_CLUTTER and node.prose < LABEL_CHARS:
-            return not (node.holds & TABLE or is_contents(node))
+            is_note = marks & BLOCK and not node.linked and (marks & CALLOUT or node.tag == "details")
+            return not (is_note or node.holds & TABLE or is_contents(node))
         if node.get("aria-hidden") == "true" and node.size < LABEL_CHARS:
             return node.parent.tag != "aside" and not node.parent.marks & CALLOUT  # there it is the title
         if node.tag == "header":
@@ -2064,11 +2157,12 @@ class Selector:
 
     def is_signpost(self, node: Node) -> bool:
         """A box's label, or a block of links that is no part of a list, a note or a post, and is not led up to."""
-        if node.size == node.parent.size or node.holds & (TITLE | PRE | TABLE):
+        if node.size == node.parent.size or node.holds & (TITLE | PRE | TABLE | FOOTNOTE):
             return False
         if node.linked <= node.size * MOST:
             return is_box_label(node) and stands_alone(node)
-        if node.parent.tag in ("li", "dd") or (node.marks | node.parent.marks) & CALLOUT or self.signs_a_post(node):
+        is_note = (node.marks | node.parent.marks) & (CALLOUT | FOOTNOTE)
+        if is_note or node.parent.tag in ("li", "dd") or self.signs_a_post(node):
             return False
         if node.tag == "p":  # amid the news, it is a plug for other news
             return self.statements.is_news and node.linked > HEADLINE_CHARS
@@ -2312,6 +2406,11 @@ def is_line_number(node: Node) -> bool:
     return is_number and bool(UNCOPIED.search(str(node.attrs)))
 
 
+def is_within_line(block: Node) -> bool:
+    """As the wrapper of a word that has a tooltip is."""
+    return block.parent.tag == "span" and is_line(block.parent.parent)
+
+
 def diff_sign(node: Node) -> str:
     """The sign that a style sheet puts before a changed line, unless its text begins with it."""
     sign = DIFF_SIGNS.get(node.marks & (ADDED | REMOVED))
@@ -2348,10 +2447,11 @@ class CodeText:
             if isinstance(child, str):
                 if node.tag not in ("tbody", "tr"):  # where it only lays out the source
                     self.add(child)
+                after_line = False
             elif child.tag == "br":
                 self.add("\n")
-            elif not is_line_number(child):
-                begins_line = child.tag in LINE_TAGS or is_line(child)
+            elif child.tag != "summary" and not is_line_number(child):
+                begins_line = is_line(child) or (child.tag in LINE_TAGS and not is_within_line(child))
                 if begins_line and (after_line or child.marks & BLOCK):
                     self.end_line()
                 self.element(child, begins_line)
@@ -2474,26 +2574,14 @@ def table_grid(rows: list[list[tuple[Node, str]]]) -> list[list[str]]:
     return lines
 
 
-ICON_NAMES = {
-    "✓": re.compile(r"(?<![a-z])(?:check|checkmark|tick|yes)\b"),
-    "✗": re.compile(r"(?<![a-z])(?:close|cross|times|xmark)\b|-x(?![\w-])"),
-}
-
-
 def icon_label(cell: Node) -> str:
-    """What a screen reader says for a cell that shows only an icon, or else what the icon's name says."""
-    inner = cell.glance()
-    for each in inner:
+    """What a screen reader says for what shows only an icon."""
+    for each in cell.glance():
         label = each.first("alt", "aria-label", "title")
         if each.tag in ("", "title"):  # a dropped element's, or a drawing's
             label = each.label
         if label:
-            return literal(label[:LABEL_CHARS])
-    for each in inner[1:]:
-        names = f"{each.get('class')} {each.first('data-icon', 'href', 'xlink:href', 'src')}"
-        for sign, pattern in ICON_NAMES.items():
-            if pattern.search(names):
-                return sign
+            return label[:LABEL_CHARS]
     return ""
 
 
@@ -2643,6 +2731,7 @@ IN_LINK = "["
 IN_ONE_ROW = "|"
 EMPHASIS = {"b": "**", "del": "~~", "em": "*", "i": "*", "s": "~~", "strike": "~~", "strong": "**"}
 ENCLOSED = {"option": " {} ", "q": "“{}”", "rt": "({})"}
+ICON_WRAPPERS = 5  # within so many lies the item, the button or the callout that an icon belongs to
 PERMALINK_MARKS = word_set("¶ # § 🔗 ↩ ↩︎ ↑ ^")
 READS_UNRAISED = re.compile(r"\W*|st|nd|rd|th|TM|[.,]\d\d|\[.*\]")  # signs, ordinals, cents and footnote marks
 
@@ -2765,7 +2854,7 @@ class Writer:
 
     def code(self, node: Node) -> None:
         listing = CodeText(node)
-        text = INVISIBLE.sub("", listing.text).rstrip()
+        text = INVISIBLE.sub("", listing.text).replace("\xa0", " ").rstrip()
         code = text.lstrip("\n")
         if not code:
             return
@@ -2847,7 +2936,9 @@ class Writer:
     def cell(self, node: Node) -> str:
         for each in islice(node.lineage(), 3):  # with its row and its group of rows
             self.sheet.waiting += each.anchors
-        text = self.line(node.children, "<br>") or icon_label(node)
+        text = self.line(node.children, "<br>")
+        if not node.size and text in ("", *ICON_NAMES):
+            text = literal(icon_label(node)) or text or icon_sign(Node("", node.children))
         return (text or self.drawing(node)).replace("|", "\\|")
 
     def drawing(self, cell: Node) -> str:
@@ -2886,6 +2977,8 @@ class Writer:
     def element(self, node: Node, within: str) -> str:
         if node.anchors:
             self.sheet.waiting += node.anchors
+        if not node.size and node.tag in ("i", "svg"):
+            return self.inline(node.children, within) + self.icon(node, within)
         if writer := INLINE_WRITERS.get(node.tag):
             return writer(self, node, within)
         if node.marks & BLOCK:
@@ -2905,6 +2998,8 @@ class Writer:
         href = node.attrs.get("href", "#").strip()
         if href.startswith("#") or IN_LINK in within:  # a link within the page would lead nowhere new
             label = self.inline(node.children, within)
+            if node.marks & FOOTNOTE and label.isdigit() and node.follows_text():
+                return f"\0^{label}\0"
             is_permalink = node.size < WORD_CHARS and one_line(label) in PERMALINK_MARKS
             return "" if is_permalink and "href" in node.attrs else label
         label = self.inline(node.children, within + IN_LINK + IN_ONE_ROW)
@@ -2915,16 +3010,19 @@ class Writer:
             self.sheet.ahead += text.count(BREAK)
         return text
 
-    def image(self, node: Node, _within: str) -> str:
+    def image(self, node: Node, within: str) -> str:
         alt = one_line(node.get("alt"))[:MAX_ALT_CHARS]
-        if not alt or node.get("aria-hidden") == "true":
+        if node.get("aria-hidden") == "true":
             return ""
+        if typeset := TEX_IN_URL.search(node.get("src")):
+            return tex_markup(delimited(alt or unquote(typeset[1] or "")))
         if TEX_COMMAND.search(alt):
-            return tex_markup(f"${alt}$")
+            return tex_markup(delimited(alt))
         if "emoji" in node.get("class"):
             return alt
-        if SAYS_NOTHING.match(alt) and (alt.isascii() or len(alt) < 4):  # other scripts may have no spaces
-            return ""
+        says_nothing = SAYS_NOTHING.match(alt) and (alt.isascii() or len(alt) < 4)  # other scripts may have no spaces
+        if says_nothing and not (alt.isalpha() and node.follows_text()):  # a sentence may name an icon
+            return self.icon(node, within)
         url = self.source(node)
         if not url or (alt == self.last_image and node.parent.tag == "noscript"):  # a lazy image's stand-in
             return ""
@@ -2944,8 +3042,23 @@ class Writer:
         label = node.first("title", "aria-label", "name") or node.tag
         return f" {linked(label, url)} {rest}"
 
+    def icon(self, node: Node, within: str) -> str:
+        """A tick or a cross says whether an item holds, and a callout's icon may be its only title."""
+        around = list(islice(node.lineage(), 1, ICON_WRAPPERS))
+        if IN_LINK in within or any(each.marks & CONTROL for each in around):
+            return ""
+        is_alone = not node.parent.size
+        if is_alone and node.tag != "img" and any(each.marks & CALLOUT for each in around):
+            return icon_label(node)
+        sign = icon_sign(node)
+        if any(each.tag == "li" for each in around):
+            is_meant = sign == "✗" or not is_alone  # a tick in a box of its own is a bullet
+        else:
+            is_meant = is_alone and 0 < node.parent.parent.size < LABEL_CHARS  # a cell in a row of boxes
+        return f" {sign} " if sign and is_meant else ""
+
     def checkbox(self, node: Node, _within: str) -> str:
-        if node.get("type") != "checkbox":
+        if node.get("type") != "checkbox" or node.follows_text():  # then it opens a side note
             return ""
         in_task = node.parent.tag in ("li", "p", "td") or "task" in node.parent.get("class")
         if not in_task and "disabled" not in node.attrs:  # it is a form's, or opens a menu

@@ -595,6 +595,69 @@ MARKUP = {
         '<img alt="A plan" src="data:," data-srcset="/b 1x, /c 2x"><noscript><img alt="A plan" src="/b"></noscript>',
         "![A map](http://h/a)\n\n![A plan](http://h/b)",
     ),
+    "ticks in a list": (
+        '<ul><li><i class="fa fa-check"></i>a<li><svg aria-hidden="true" class="lucide-x"></svg>b'
+        '<li>c<button><i class="fa fa-times"></i></button></ul>',
+        "- ✓ a\n- ✗ b\n- c",
+    ),
+    "table by roles": (
+        '<div role="table"><div role="row"><b role="columnheader">a</b><b role="columnheader">b</b></div>'
+        '<div role="rowgroup"><div role="row"><div role="cell">c</div><div role="cell">'
+        '<svg aria-hidden="true" class="lucide-check"></svg></div></div></div></div>',
+        "| a | b |\n| --- | --- |\n| c | ✓ |",
+    ),
+    "roles with text outside the cells": (
+        '<div role="table"><div role="row"><p role="cell">a<p role="cell">b</div>'
+        '<div role="row"><p>c<p role="cell">d</div></div>',
+        "a\n\nb\n\nc\n\nd",
+    ),
+    "tasks by role": (
+        '<ul><li><button role="checkbox" aria-checked="true"></button>a<li><i role="checkbox"></i>b</ul>',
+        "- [x] a\n- [ ] b",
+    ),
+    "box that opens a side note": (
+        '<p>So<input type="checkbox"><span class="sidenote">By four pounds.</span>',
+        "So (By four pounds.)",
+    ),
+    "note as a custom element": ("<p>So<d-footnote>By four pounds.</d-footnote>", "So (By four pounds.)"),
+    "footnote mark that is not raised": ('25<a class="footnote-anchor" href="#f">1</a> in all', "25^1 in all"),
+    "icon as a callout's title": (
+        '<div class="warning"><div><i class="fa" title="Warning"></i></div><p>a</div>',
+        "Warning\n\na",
+    ),
+    "icon in a sentence": ('Press <img src="/g" alt="Settings">.', "Press ![Settings](http://h/g)."),
+    "type and badge": (
+        '<h2>Use<span class="badge">Beta</span></h2><dl><dt><b>n</b><span class="classifier">int</span><dd>a</dl>',
+        "## Use (Beta)\n\n**n (int)**\n\na",
+    ),
+    "question as a button": ('<dl><dt><button id="disclosure-button-1">Why?</button><dd>a</dl>', "**Why?**\n\na"),
+    "tex in an image's address": (
+        '<img src="/svg.latex?x%5E2"> <img src="/quicklatex.com-1.png" alt="\\pi"> <img src="/latex-glove.png?v=1">',
+        "$x^2$ $\\pi$",
+    ),
+    "tex in json": ("""<div class="latex" data-attrs='{"persistentExpression": "\\\\pi"}'></div>""", "$\\pi$"),
+    "comments in tex": ('<script type="math/tex">% <![CDATA[\na % b\n+ 5\\% %]]></script>', "$a + 5\\%$"),
+    "tooltips in code": (
+        '<pre><span class="line">a <span><div class="v-popper"><span class="twoslash-popup-container">x</span>b</div>'
+        '</span> c</span></pre><div class="fragment"><div class="line"> d</div><div class="ttc">x</div></div>',
+        "```\na b c\n```\n\n```\n d\n```",
+    ),
+    "collapsed lines": ("<pre><details><summary>1 line</summary><div>a</div></details>b</pre>", "```\na\nb\n```"),
+    "lines with ids": (
+        "<pre><span id=a>a</span><span id=b>b</span> + <span id=c>c</span></pre>",
+        "```\na\nb + c\n```",
+    ),
+    "code with breaks": ("<div><code>a<br>&nbsp;b</code></div>", "```\na\n b\n```"),
+    "languages": (
+        '<div class="mw-highlight-lang-c"><pre>a</pre></div><pre><code class="hljs python">b</code></pre>'
+        '<pre data-x-language="go">c</pre><pre class="lang-auto"><span class="hl-word">d</span></pre>',
+        "```c\na\n```\n\n```python\nb\n```\n\n```go\nc\n```\n\n```\nd\n```",
+    ),
+    "tabs and panels in lists": (
+        '<div class="tablist"><ul><li>X<li>Y</ul></div><ul><li>a<li>b</ul><p>c',
+        "- **X**\n\n  a\n- **Y**\n\n  b\n\nc",
+    ),
+    "gist": ('<script src="https://gist.github.com/a/1.js"></script>', "[Gist](https://gist.github.com/a/1)"),
     "nothing": ("<!-- -->", ""),
 }
 
@@ -702,6 +765,10 @@ SELECTION = {
     f"<h2>The spring tides of May</h2>{STORY}",
     "class that tells a state": f'{STORY}<div class="sidebar-enabled">Keep</div><div class="sidebar">Clutter</div>',
     "kept from search engines": f"{STORY}<div data-nosnippet>Clutter</div>",
+    "collapsed callouts": f'{STORY}<div class="note dropdown">Keep</div><details class="sd-dropdown">Keep</details>'
+    '<div class="dropdown">Clutter</div>',
+    "sidebar that is a note": f'<article>{STORY}<aside class="sidebar"><p class="sidebar-title">Keep</aside></article>',
+    "footnote that is a link": f'{STORY}<section class="footnotes"><ol><li><a href="/x">Keep</a></ol></section>',
     "escaped markup": f"<p>{PROSE}</p><noscript>&lt;img src=Clutter {PROSE}&gt;</noscript>",
     "notes beside the article": f"<article>{STORY}</article><div>Clutter<ol class=footnotes><li>Keep this note</div>",
     "note of an unlucky class": f'<p>{PROSE}<sup><a href="#n">1</a></sup></p>'
@@ -790,6 +857,7 @@ def tag_soup(rng):
     tags = sorted({*searxng_mcp.TAG_MARKS, *searxng_mcp.UNSEEN, *searxng_mcp.INLINE_WRITERS, "span", "time", "msup"})
     attributes = ["", "", "hidden", "href=//[", "href=/x", "class=nav", "class=math", "id=a", "colspan=0", "rowspan=3"]
     attributes += ["type=application/ld+json", "type=math/tex", "start=-1", "alt='a b' src=x", "aria-controls"]
+    attributes += ["role=table", "role=cell", "role=checkbox", "id=S:1", "id=B:1", "class=badge", "class=tab"]
     texts = ["a b", " ", "\n", "\0", "*", "`", "|", "[", "&#1;", "\\", "{}", PROSE]
     return "".join(
         rng.choice([f"<{rng.choice(tags)} {rng.choice(attributes)}>", f"</{rng.choice(tags)}>", rng.choice(texts)])
