@@ -33,7 +33,6 @@ import base64
 import codecs
 import copy
 import difflib
-import gc
 import hashlib
 import hmac
 import importlib.util
@@ -4755,8 +4754,6 @@ MAX_REST_SECONDS = 86_400
 SMALL_BYTES = 500_000  # up to here a conversion is over before those that wait for it would notice
 LARGE_BYTES = 2_000_000  # and up to here before anyone would want to stop it
 WORKER_IDLE_SECONDS = 20
-# In our own processes, the collector waits for so many new objects. Most pages have fewer, and are freed without it.
-YOUNG_OBJECTS = 50_000
 WORKER_BYTES = 1_000_000_000  # the memory that a worker may take, or 40 times the largest download if that is more
 
 Progress = Callable[[str], Awaitable[None]]
@@ -4971,7 +4968,6 @@ def serve_conversions(most_bytes: int) -> None:
         except Exception as error:
             send_value(as_failure(error), sys.stdout.buffer)
 
-    gc.set_threshold(YOUNG_OBJECTS)
     with suppress(ImportError, ValueError):  # not every system offers a cap
         import resource
 
@@ -7741,7 +7737,6 @@ def run_program(given: dict[str, Json], environ: dict[str, str]) -> int:
 
 def main() -> None:
     """The command `searxng-mcp`."""
-    gc.set_threshold(YOUNG_OBJECTS)
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
