@@ -258,7 +258,8 @@ def several(parse_item: Parser, separator: str = ",", most: int = 1000) -> Parse
     def parse(value: Json) -> tuple[Any, ...]:
         if not isinstance(value, list | tuple):
             value = split_list(text_of(value, 100_000), separator)
-        items = dict.fromkeys(parse_item(item) for item in value if item is not None and str(item).strip())
+        given = (item for item in value if item is not None and str(item).strip())
+        items = dict.fromkeys(map(parse_item, given))
         if len(items) > most:
             raise ValueError(f"a list of at most {most:,}")
         return tuple(items)
@@ -282,7 +283,9 @@ def http_url(text: str, schemes: Sequence[str] = ("http", "https")) -> httpx.URL
         text = f"http://{text}"
     with suppress(httpx.InvalidURL, ValueError):
         url = httpx.URL(text)
-        if url.scheme in schemes and url.host and "%" not in url.host and 0 < (url.port or 1) < 65536:
+        has_host = url.host and "%" not in url.host
+        has_port = 0 < (url.port or 1) < 65536
+        if url.scheme in schemes and has_host and has_port:
             return url
     raise ValueError(f"a URL that starts with {':// or '.join(schemes)}:// and names a host, {ENCODED_PASSWORD}")
 
@@ -309,7 +312,8 @@ def proxy_url(value: str) -> httpx.URL:
 
 def header_object(value: str) -> tuple[tuple[str, str], ...]:
     with suppress(ValueError, AttributeError):
-        return tuple((header_name(name), header_value(text)) for name, text in json.loads(value).items())
+        pairs = json.loads(value).items()
+        return tuple((header_name(name), header_value(text)) for name, text in pairs)
     raise ValueError('a JSON object of HTTP headers, like {"X-Api-Key": "..."}')
 
 
@@ -469,7 +473,8 @@ def file_text(path: str) -> str:
 
 def variable(environ: Mapping[str, str], name: str, *, secret: bool) -> str:
     value = environ.get(name, "").strip()
-    if secret and not value and (path := environ.get(f"{name}_FILE", "").strip()):
+    path = environ.get(f"{name}_FILE", "").strip()
+    if secret and path and not value:
         value = parse_value(f"{name}_FILE", file_text, path)
     return re.sub(r"""^(["'])(.*)\1$""", r"\2", value)  # `docker --env-file` and cmd.exe leave the quotes on
 
@@ -639,8 +644,8 @@ class BatchRequest(View):
 #
 # A page is parsed into marked nodes, mended where its look depends on styles or scripts, pruned to its main content,
 # and written out. Later sections may use most_chars, CAMEL_HUMP, convert_html, html_to_markdown, json_ld_facts,
-# Conversion, Facts, Entry and Span, and the helpers word_set, as_list, number, one_line, short_date, absolute,
-# link_target, literal, escape_inline, escape_block, fenced and LITTLE_TEXT.
+# Conversion, Facts, Section and Span, and the helpers word_set, as_list, number, one_line, join_filled, short_date,
+# absolute, link_target, literal, escape_inline, escape_block, fenced and LITTLE_TEXT.
 # ---------------------------------------------------------------------------------------------------------------------
 
 Span = tuple[int, int]
@@ -673,6 +678,10 @@ def one_line(text: str) -> str:
     if text.replace("\0", "").isprintable():
         return text
     return " ".join(INVISIBLE.sub("", text).split())
+
+
+def join_filled(separator: str, *parts: str) -> str:
+    return separator.join(filter(None, parts))
 
 
 def short_date(text: str) -> str:
@@ -945,19 +954,29 @@ class Node:
             yield node
             node = node.parent
 
+    def find(self, *tags: str) -> Node | None:
+        """The first element with one of these tags that a glance shows."""
+        return next((each for each in self.glance() if each.tag in tags), None)
+
+    def is_within(self, *tags: str) -> bool:
+        return any(each.tag in tags for each in self.lineage())
+
+    def preceding(self) -> Node:
+        """The nearest earlier siblings, as a group."""
+        start = max(0, self.index - GLANCE)
+        return bundle(self.parent.children[start : self.index])
+
     def previous(self) -> Node:
         """The nearest earlier sibling with text, or an empty node."""
-        start = max(0, self.index - GLANCE)
-        earlier = Node("", self.parent.children[start : self.index]).parts()
-        return earlier[-1] if earlier else Node("", [])
+        earlier = self.preceding().parts()
+        return earlier[-1] if earlier else bundle([])
 
     def following(self) -> list[Node]:
         later = self.parent.children[self.index + 1 : self.index + GLANCE]
         return [each for each in later if isinstance(each, Node)]
 
     def follows_text(self) -> bool:
-        start = max(0, self.index - GLANCE)
-        return any(Node("", self.parent.children[start : self.index]).texts())
+        return any(self.preceding().texts())
 
     def mark(self, marks: int) -> None:
         self.marks |= marks
@@ -980,6 +999,11 @@ class Node:
             each.size -= lost_size
             each.prose -= lost_prose
             each.known_text = None
+
+
+def bundle(children: Sequence[Node | str]) -> Node:
+    """A node that holds these for a walk, and is not their parent."""
+    return Node("", list(children))
 
 
 def link_prose(link: Node) -> int:
@@ -1008,9 +1032,11 @@ class Builder:
         if self.depth > MAX_DEPTH:
             self.unwind()
         self.depth += 1
-        siblings = self.node.children
-        self.node = node = Node(tag, [], attrs or NO_ATTRS, self.node, len(siblings), TAG_MARKS.get(tag, 0))
-        siblings.append(node)
+        parent = self.node
+        marks = TAG_MARKS.get(tag, 0)
+        node = Node(tag, [], attrs or NO_ATTRS, parent, len(parent.children), marks)
+        parent.children.append(node)
+        self.node = node
         self.nodes.append(node)
 
     def unwind(self) -> None:
@@ -1025,8 +1051,10 @@ class Builder:
         if size := len(text.strip()):
             node.size += size
             node.prose += size
-        elif node.holds & BLOCK and isinstance(last := node.children[-1], Node) and last.holds & BLOCK:
-            return  # the indentation between blocks, which every later walk would step over
+        elif node.holds & BLOCK:
+            last = node.children[-1]
+            if isinstance(last, Node) and last.holds & BLOCK:
+                return  # the indentation between blocks, which every later walk would step over
         node.children.append(text)
 
     def end(self, _tag: str) -> None:
@@ -1095,7 +1123,7 @@ def parsed(html: str, unseen: frozenset[str] = UNSEEN) -> Iterator[list[Node]]:
     """A page's elements in order, the root first. They are unlinked afterwards, so that they are freed at once."""
     # libxml2 closes every open element at </body>, which browsers ignore.
     source = re.sub(rb"</(?:body|html)>", b"", html.encode("utf-8", "replace")) or b" "
-    nodes = [Node("", [], parent=Node("", []))]
+    nodes = [Node("", [], parent=bundle([]))]
     builder: Any = Builder(nodes, unseen, source)
     try:
         etree.fromstring(source, etree.HTMLParser(encoding="utf-8", huge_tree=True, target=builder))
@@ -1120,29 +1148,34 @@ def id_marks(node: Node) -> int:
     return marks
 
 
+def stated_marks(node: Node) -> int:
+    """What an element's attributes say that it is."""
+    marks = 0
+    attrs = node.attrs
+    for name in attrs:
+        if name in SIGN_ATTRIBUTES:
+            marks |= attribute_marks(name, attrs[name][:SIGN_CHARS])
+    if "id" in attrs:
+        marks |= id_marks(node)
+    if "-" in node.tag:  # a custom element is named like a class
+        marks |= name_marks(node.tag)
+    return marks
+
+
 def survey(node: Node, is_chrome: Callable[[Node], bool]) -> None:
     """Mark the elements within by their attributes. That is slow, so chrome is dropped as it is met."""
     for child in node.children:
         if isinstance(child, str) or not (child.size or child.holds or child.label):
             continue
-        attrs = child.attrs
-        marks = child.marks
-        for name in attrs:
-            if name in SIGN_ATTRIBUTES:
-                marks |= attribute_marks(name, attrs[name][:SIGN_CHARS])
-        if "id" in attrs:
-            marks |= id_marks(child)
-        if "-" in child.tag:  # a custom element is named like a class
-            marks |= name_marks(child.tag)
-        if child.size < LITTLE_TEXT and marks & OWN_CONTENT:
-            marks &= ~OWN_CONTENT
+        child.marks |= stated_marks(child)
+        if child.marks & OWN_CONTENT and child.size < LITTLE_TEXT:
+            child.marks &= ~OWN_CONTENT
             child.holds &= ~OWN_CONTENT
-        child.marks = marks
-        if marks & SITE_WIDE and is_chrome(child):
-            if child.prose > child.linked and child.tag == "footer":  # it may hold footnotes
+        if child.marks & SITE_WIDE and is_chrome(child):
+            if child.tag == "footer" and child.prose > child.linked:  # it may hold footnotes
                 survey(child, is_chrome)
             drop([child])
-        elif len(child.children) > 1 or (child.children and not isinstance(child.children[0], str)):
+        else:
             survey(child, is_chrome)
         child.holds |= child.marks
         node.holds |= child.holds
@@ -1248,30 +1281,39 @@ def amount_of(value: Json) -> float:
     return float(digits) if AMOUNT.fullmatch(digits) else 0
 
 
+def amounts_by_currency(offers: list[Json]) -> dict[str, list[float]]:
+    specified = held_in(offers, "priceSpecification")
+    asked = [each for each in specified if "priceType" not in each]  # that would be a list price
+    amounts = defaultdict(list)
+    for offer in offers + asked:
+        currency = stated(offer.get("priceCurrency"))
+        for name in ("price", "lowPrice", "highPrice"):
+            if amount := amount_of(offer.get(name)):
+                amounts[currency].append(amount)
+    return amounts
+
+
+def availability_of(offer: Json) -> str:
+    name = stated(offer.get("availability")).rpartition("/")[2]
+    return " ".join(name_words(name)).replace("instock", "in stock")
+
+
 def price_of(offers: list[Json]) -> str:
     """The range of prices for the thing when new, in the first currency named."""
     new = [each for each in offers if not NOT_NEW.search(str(each.get("itemCondition")))]
     offers = new or offers
-    specified = [each for each in held_in(offers, "priceSpecification") if "priceType" not in each]  # no list prices
-    amounts = defaultdict(list)
-    for offer in offers + specified:
-        for amount in filter(None, map(amount_of, map(offer.get, ("price", "lowPrice", "highPrice")))):
-            amounts[stated(offer.get("priceCurrency"))].append(amount)
-    if not amounts:
-        return ""
-    currency = next(iter(amounts))
-    ends = sorted({min(amounts[currency]), max(amounts[currency])})
-    price = " to ".join(f"{amount:.2f}" for amount in ends)
-    price = f"{price} {currency}".rstrip()
-    names = (stated(each.get("availability")).rpartition("/")[2] for each in offers)
-    states = [" ".join(name_words(name)).replace("instock", "in stock") for name in names]
-    state = "in stock" if "in stock" in states else states[0]
-    return f"{price}, {state}" if state else price
+    for currency, amounts in amounts_by_currency(offers).items():
+        ends = sorted({min(amounts), max(amounts)})
+        price = " to ".join(f"{amount:.2f}" for amount in ends)
+        states = list(map(availability_of, offers))
+        state = "in stock" if "in stock" in states else states[0]
+        return join_filled(", ", f"{price} {currency}".rstrip(), state)
+    return ""
 
 
 def is_statement(node: Node) -> bool:
     if node.tag == "time":
-        return "ublished" in str(node.attrs) or any(each.tag == "article" for each in node.lineage())
+        return "ublished" in str(node.attrs) or node.is_within("article")
     if node.tag == "script":
         return "ld+json" in node.get("type")
     return node.parent.tag != "svg"
@@ -1294,15 +1336,19 @@ class Statements:
 
     def note(self, node: Node) -> None:
         if node.tag == "meta" or "itemprop" in node.attrs:
-            name = node.first("property", "name", "itemprop", "http-equiv").lower()
-            if name != "refresh" or node.parent.tag != "noscript":
-                value = node.first("content", "href", "datetime")
-                self.values[name].append(value or node.text()[:SIGN_CHARS])
+            self.note_property(node)
         for relation in node.get("rel").lower().split():
             self.values[f"rel={relation}"].append(node.get("href"))
         if node.tag in STATING_TAGS and is_statement(node):
             value = node.label or node.first("href", "datetime")
             self.values[f"<{node.tag}>"].append(value)
+
+    def note_property(self, node: Node) -> None:
+        name = node.first("property", "name", "itemprop", "http-equiv").lower()
+        if name == "refresh" and node.parent.tag == "noscript":
+            return
+        value = node.first("content", "href", "datetime")
+        self.values[name].append(value or node.text()[:SIGN_CHARS])
 
     def all(self, names: str) -> list[str]:
         """The values of these tags or, for a name after @, of that field in the records that describe the page."""
@@ -1370,7 +1416,7 @@ TEX_ATTRIBUTES = ("alttext", "data-equation", "data-expr", "data-formula", "data
 TEX_WRAPPER = re.compile(r"\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\$\$?([^$]+)\$\$?|\{\\(?:display|text)style (.*)\}")
 TEX_COMMAND = re.compile(r"\\[a-z]{2,20}\{|[\^_]\{")
 TYPESET_CLASS = re.compile(r"\bkatex(?!-(?:error|eq))|\bMathJax")  # their text is glyphs, in the order of drawing
-TEX_COMMENT = re.compile(r"(?<!\\)%(?:.*+\n|\]\]>)")  # on one line, it would swallow the rest
+TEX_COMMENT = re.compile(r"(?<!\\)%.*")  # on one line, it would swallow the rest
 TEX_IN_JSON = re.compile(r'Expression": ?("(?:[^"\\]|\\["\\/n])*+")')
 TEX_IN_URL = re.compile(r"latex(?:\?|\.php\?latex=)([^&]++)|quicklatex")
 MAX_FORMULA_CHARS = 5000
@@ -1414,9 +1460,7 @@ def typed_tex(node: Node) -> str:
         return tex
     if match := TEX_IN_JSON.search(node.get("data-attrs")):
         return str(json.loads(match[1], strict=False))
-    if len(node.text()) > MAX_FORMULA_CHARS:
-        return ""
-    if any(each.tag in ("code", "pre") for each in node.lineage()):
+    if len(node.text()) > MAX_FORMULA_CHARS or node.is_within("code", "pre"):
         return ""
     text = one_line(TEX_COMMENT.sub("", node.text()))
     is_bare = not node.parts() and not node.marks & BLOCK and TEX_COMMAND.search(text)
@@ -1462,20 +1506,26 @@ def mend_formula(node: Node) -> None:
     node.holds = node.marks = node.marks & (BLOCK | HIDDEN | REVEALED)
 
 
+def is_code_table(table: Node) -> bool:
+    """It has a row for each line, or a column for their numbers."""
+    first = table.find("td", "th") or table
+    return bool(first.marks & GUTTER and table.holds & CODE)
+
+
 def keeps_lines(node: Node) -> bool:
     """Whether an element that is styled to keep its white space shows several lines."""
     if node.holds & (PRE | HEADING):
         return False
-    if node.tag == "table":  # a row for each line, or a column for the numbers
-        first = next((each for each in node.glance() if each.tag in ("td", "th")), node)
-        return bool(first.marks & GUTTER and node.holds & CODE)
+    if node.tag == "table":
+        return is_code_table(node)
     if node.holds & TABLE or node.tag not in ("code", "div", "p", "span"):
         return False
     is_styled = "pre" in node.get("style") + node.get("class")
     if blocks := node.blocks():
-        is_code = node.tag == "code" or (is_styled and node.marks & CODE)
-        return bool(is_code) or all(is_line(block) or block.marks & WIDGET for block in blocks)
-    if node.tag == "code" and node.holds & GRAPHIC:  # its lines end in <br>
+        if node.tag == "code" or (is_styled and node.marks & CODE):
+            return True
+        return all(is_line(block) for block in blocks if not block.marks & WIDGET)
+    if node.tag == "code" and node.holds & GRAPHIC and node.find("br"):
         return not in_sentence(node)
     is_code_block = node.tag != "code" and node.marks & CODE
     return bool(is_styled or is_code_block) and "\n" in node.text().strip()
@@ -1485,8 +1535,9 @@ LINE_CLASS = re.compile(r"(?:^|\s)(?:crayon-)?line(?!\S)")
 
 
 def is_line(node: Node) -> bool:
-    is_numbered = "data-line" in node.attrs or ("id" in node.attrs and node.parent.tag == "pre")
-    return is_numbered or bool(LINE_CLASS.search(node.get("class")))
+    if "id" in node.attrs and node.parent.tag == "pre":
+        return True
+    return "data-line" in node.attrs or bool(LINE_CLASS.search(node.get("class")))
 
 
 def mend_lines(node: Node) -> None:
@@ -1512,24 +1563,42 @@ LANGUAGE_CHARS = 16
 CODE_WRAPPERS = 6  # Sphinx has five around numbered lines
 
 
+def languages_of(node: Node) -> Iterator[str]:
+    """Those that an element's attributes name."""
+    names = ""
+    for name, value in node.attrs.items():
+        if name.endswith(("lang", "language")):
+            names += f"lang-{value}. "
+    names += node.get("class")
+    for language in CODE_LANGUAGE.findall(names[:SIGN_CHARS]):
+        if language not in NO_LANGUAGES:
+            yield language
+
+
+def labelled_language(label: Node, known: str) -> str:
+    """The language, if that is all that an element above the code says."""
+    if label.size >= LANGUAGE_CHARS or label.holds & PRE:
+        return ""
+    if label.tag not in ("div", "figcaption", "span"):
+        return ""
+    word = label.text().strip().lower()
+    is_named = any("lang" in each.get("class") for each in label.glance())
+    if word == known.lower() or (is_named and word.isalnum()):
+        return word
+    return ""
+
+
 def mend_language(code: Node) -> None:
     """Find the language on the code or a wrapper of it, or in a label above it, which is then no text of its own."""
     most = code.size * 2 + LABEL_CHARS  # with line numbers and a title
-    wrappers = [each for each in islice(code.lineage(), CODE_WRAPPERS) if each.size < most]
-    inner = [each for each in islice(code.walk(), CODE_WRAPPERS) if each.tag == "code"]
-    for each in inner + wrappers:
-        stated = (f"lang-{value}." for name, value in each.attrs.items() if name.endswith(("lang", "language")))
-        names = " ".join([*stated, each.get("class")])
-        for language in CODE_LANGUAGE.findall(names[:SIGN_CHARS]):
-            if not code.label and language not in NO_LANGUAGES:
-                code.label = language
+    around = islice(code.lineage(), CODE_WRAPPERS)
+    wrappers = [each for each in around if each.size < most]
+    holders = [code.find("code") or code, *wrappers]
+    code.label = next(chain(*map(languages_of, holders)), code.label)
     for label in map(Node.previous, wrappers[:3]):
-        if label.size < LANGUAGE_CHARS and label.tag in ("div", "figcaption", "span") and not label.holds & PRE:
-            word = label.text().strip().lower()
-            is_named = word.isalnum() and any("lang" in each.get("class") for each in label.glance())
-            if is_named or word == code.label.lower():
-                code.label = code.label or word
-                drop([label])
+        if language := labelled_language(label, code.label):
+            code.label = code.label or language
+            drop([label])
 
 
 TAB_TAGS = word_set("a button label li")
@@ -1541,33 +1610,44 @@ def tabs_of(strip: Node) -> list[Node]:
         return []
     inner = islice(strip.walk(), GLANCE * 10)  # each tab may have a drawing
     tabs = [each for each in inner if each.get("role") == "tab" and each.size]
-    holder = next((each for each in strip.glance() if len(each.parts()) > 1), strip)
-    tabs = tabs or [part for part in holder.parts() if part.tag in TAB_TAGS]
+    parts = strip.parts()
+    while len(parts) == 1:
+        parts = parts[0].parts()
+    tabs = tabs or [part for part in parts if part.tag in TAB_TAGS]
     size = sum(tab.size for tab in tabs)
     is_strip = len(tabs) > 1 and size > strip.size / 2
     return tabs if is_strip else []
 
 
 def tab_target(tab: Node) -> str:
-    return next(filter(None, (each.first("aria-controls", "href") for each in tab.glance())), "")
+    for each in tab.glance():
+        if target := each.first("aria-controls", "href"):
+            return target.removeprefix("#")
+    return ""
+
+
+def blocks_after(strip: Node) -> Iterator[list[Node]]:
+    """The sets of blocks that could be a strip's panels, the likeliest first."""
+    for holder in islice(strip.lineage(), 3):
+        after = [each for each in holder.following() if each.holds & BLOCK]
+        if not after:
+            continue
+        panels = [each for each in after if each.get("role") == "tabpanel"]
+        yield panels or [each for each in after if each.tag == after[0].tag]
+        yield after[0].blocks()
 
 
 def tab_panels(strip: Node, tabs: list[Node], ids: Mapping[str, Node]) -> list[Node]:
     """The panels that the tabs name, or else as many blocks as there are tabs, right after them."""
     targets = list(map(tab_target, tabs))
-    if any("/" in target for target in targets):
+    if "/" in "".join(targets):
         return []  # a menu that is styled as tabs
-    names = (target.removeprefix("#") for target in targets)
-    choices = [[ids[name] for name in names if name in ids]]
-    for holder in islice(strip.lineage(), 3):
-        after = [each for each in holder.following() if each.holds & BLOCK]
-        alike = [each for each in after if each.tag == after[0].tag]
-        choices.append([each for each in after if each.get("role") == "tabpanel"] or alike)
-        choices += [first.blocks() for first in after[:1]]
-    one_for_each = (blocks for blocks in choices if len(set(blocks)) == len(blocks) == len(tabs))
-    panels = next(one_for_each, [])
+    named = [ids[name] for name in targets if name in ids]
     order = {tab.attrs.get("id"): index for index, tab in enumerate(tabs)}
-    return sorted(panels, key=lambda panel: order.get(panel.get("aria-labelledby"), 0))
+    for panels in chain([named], blocks_after(strip)):
+        if len(set(panels)) == len(panels) == len(tabs):
+            return sorted(panels, key=lambda panel: order.get(panel.get("aria-labelledby"), 0))
+    return []
 
 
 def mend_tabs(strip: Node, ids: Mapping[str, Node]) -> None:
@@ -1586,21 +1666,29 @@ def mend_tabs(strip: Node, ids: Mapping[str, Node]) -> None:
 
 def find_anchors(nodes: list[Node]) -> dict[str, Node]:
     """The element that each fragment names. As in a browser, an id comes before a name, and the first one counts."""
-    named = [(node.attrs["id"], node) for node in nodes if "id" in node.attrs]
-    named += [(node.attrs["name"], node) for node in nodes if node.tag == "a" and "name" in node.attrs]
-    for name, node in named:
-        node.anchors = (*node.anchors, name)
-    return dict(reversed(named))
+    ids: dict[str, Node] = {}
+    links = [node for node in nodes if node.tag == "a"]
+    for attribute, holders in (("id", nodes), ("name", links)):
+        for node in holders:
+            if attribute in node.attrs:
+                name = node.attrs[attribute]
+                node.anchors = (*node.anchors, name)
+                ids.setdefault(name, node)
+    return ids
+
+
+def is_streamed(node: Node) -> bool:
+    """React sends a slow part of a page last, as S:1, and a script moves it to its placeholder, B:1 or P:1."""
+    return node.get("id").startswith("S:")
 
 
 def place_streamed(part: Node, ids: Mapping[str, Node]) -> None:
-    """React sends a slow part of a page last, as S:1, and a script moves it to its placeholder, B:1 or P:1."""
     key = part.get("id").removeprefix("S")
     place = ids.get(f"B{key}") or ids.get(f"P{key}")
     if not place or place.size:
         return
     lineage = list(place.lineage())
-    if len(lineage) > MAX_DEPTH // 2 or any(each.get("id").startswith("S:") for each in lineage):
+    if len(lineage) > MAX_DEPTH // 2 or any(map(is_streamed, lineage)):
         return  # the tree could grow too deep, or get a loop
     place.refill(part.children, part.size, part.prose)
     part.refill([], 0, 0)
@@ -1639,19 +1727,8 @@ def mend_table(table: Node) -> None:
             cell.become(CELL_TAGS[cell.get("role")])
 
 
-def relate(node: Node, ids: Mapping[str, Node]) -> None:
-    """Note what an element says about others."""
-    for name in node.get("aria-controls").split():
-        if name in ids:
-            ids[name].marks |= REVEALED
-    role = node.get("role")
-    if node.tag == "sup" or role == "doc-noteref":
-        mark_footnote(node, ids)
-    elif node.tag == "source" and "src" in node.attrs and "src" not in node.parent.attrs:  # of a video
-        node.parent.attrs = {**node.parent.attrs, "src": node.attrs["src"]}
-    elif node.tag == "script" and (gist := GIST.fullmatch(node.get("src"))):
-        node.become("embed", {"src": gist["page"], "title": "Gist"})
-    elif role == "checkbox" and not node.size:
+def mend_role(node: Node, role: str) -> None:
+    if role == "checkbox" and not node.size:
         state = {"checked": ""} if node.get("aria-checked") == "true" else {}
         node.become("input", {"type": "checkbox", **state})
     elif role == "table":
@@ -1661,14 +1738,33 @@ def relate(node: Node, ids: Mapping[str, Node]) -> None:
     elif role == "tab" and not outward_links(node):
         larger = (each for each in node.lineage() if each.size > node.size)
         next(larger, node).mark(TABS)
+
+
+def relate(node: Node, ids: Mapping[str, Node]) -> None:
+    """Note what an element says about itself and others."""
+    for name in node.get("aria-controls").split():
+        if name in ids:
+            ids[name].marks |= REVEALED
+    role = node.get("role")
+    source = node.get("src")
+    if node.tag == "sup" or role == "doc-noteref":
+        mark_footnote(node, ids)
+    elif node.tag == "source" and source:  # of a video, whose own source comes first
+        node.parent.attrs = {"src": source, **node.parent.attrs}
+    elif gist := GIST.fullmatch(source):
+        node.become("embed", {"src": gist["page"], "title": "Gist"})
     elif not node.attrs.keys().isdisjoint(TEX_ATTRIBUTES):
         node.mark(FORMULA)
+    elif role:
+        mend_role(node, role)
 
 
 def is_remark(node: Node) -> bool:
     """A parameter's type after its name, or a badge after a heading."""
-    follows_name = node.follows_text() or node.previous().size > 0
-    return follows_name and (node.parent.tag == "dt" or bool(node.parent.marks & HEADING))
+    parent = node.parent
+    if node.linked or not (parent.tag == "dt" or parent.marks & HEADING):
+        return False
+    return node.follows_text() or node.previous().size > 0
 
 
 def mend(root: Node, ids: Mapping[str, Node]) -> None:
@@ -1683,7 +1779,8 @@ def mend(root: Node, ids: Mapping[str, Node]) -> None:
     for strip in pick(root, TABS, tabs_of):
         mend_tabs(strip, ids)
     for remark in pick(root, REMARK, is_remark, inline=True, least=1):
-        remark.refill([" (", remark.text().strip(), ")"], remark.size + 2, remark.prose + 2)
+        text = f" ({remark.text().strip()})"
+        remark.refill([text], len(text), len(text))
 
 
 # --- Leaving out what is not seen ---
@@ -1694,7 +1791,7 @@ UNVEILED_SHARE = 0.7  # of the page's prose: so much is hidden only until a scri
 
 def in_sentence(node: Node) -> bool:
     start = max(0, node.index - 2)
-    beside = Node("", node.parent.children[start : node.index + 3])
+    beside = bundle(node.parent.children[start : node.index + 3])
     return node.parent.size - node.size > WORD_CHARS and any(beside.texts())
 
 
@@ -1714,9 +1811,7 @@ def is_control(button: Node) -> bool:
 
 def is_revealed(node: Node, root: Node) -> bool:
     """Whether people get to see a hidden element: a tab, an accordion's panel, or a page that a script unveils."""
-    if node.marks & REVEALED or node.holds & MAIN:
-        return True
-    if node.get("id").startswith("S:"):  # React streams the parts of a page so
+    if node.marks & REVEALED or node.holds & MAIN or is_streamed(node):
         return True
     parent = node.parent
     if node.holds & BLOCK and parent.marks & (REVEALED | CALLOUT) and parent.tag != "body":
@@ -1814,7 +1909,9 @@ def icon_sign(icon: Node) -> str:
 
 def stands_alone(node: Node) -> bool:
     """Whether it can go without leaving a hole in a table, a heading or a sentence."""
-    if node.tag in ("td", "th", "tr") or node.parent.tag == "dt" or node.parent.marks & HEADING:
+    if node.tag in ("td", "th", "tr"):
+        return False
+    if node.parent.tag == "dt" or node.parent.marks & HEADING:
         return False
     return bool(node.holds & BLOCK) or not in_sentence(node)
 
@@ -1852,6 +1949,14 @@ def count_contents_as_prose(root: Node) -> None:
 
 def is_box_label(node: Node) -> bool:
     return node.size < PHRASE_CHARS and bool(BOX_LABEL.fullmatch(node.text().strip()))
+
+
+def is_list(node: Node) -> bool:
+    """Bare, or in a wrapper of its own."""
+    parts = node.parts()
+    if node.tag == "div" and len(parts) == 1:
+        node = parts[0]
+    return node.tag in LIST_TAGS
 
 
 def is_led_up_to(listing: Node) -> bool:
@@ -1900,13 +2005,13 @@ def may_be_title(heading: Node) -> bool:
 def above(node: Node) -> Iterator[Node]:
     """All the elements with text that end before this one begins, without those within them."""
     for each in node.lineage():
-        yield from Node("", each.parent.children[: each.index]).parts()
+        yield from bundle(each.parent.children[: each.index]).parts()
 
 
 def below(node: Node) -> Iterator[Node]:
     """Likewise, all that begin after it ends."""
     for each in node.lineage():
-        yield from Node("", each.parent.children[each.index + 1 :]).parts()
+        yield from bundle(each.parent.children[each.index + 1 :]).parts()
 
 
 def is_paragraph(node: Node) -> bool:
@@ -1924,8 +2029,11 @@ def is_teaser(node: Node) -> bool:
     """A short block with a link that stands by itself, as a headline does."""
     if node.size > CARD_CHARS or not node.linked:
         return False
-    headlines = (link for link in outward_links(node) if link.size > HEADLINE_CHARS or link.parent.marks & HEADING)
-    return not all(map(in_sentence, headlines))
+    for link in outward_links(node):
+        is_headline = link.size > HEADLINE_CHARS or link.parent.marks & HEADING
+        if is_headline and not in_sentence(link):
+            return True
+    return False
 
 
 def is_teasers(node: Node) -> bool:
@@ -1941,7 +2049,7 @@ def teasers_around(core: Node) -> list[Node]:
     for node in core.lineage():
         if node.parent.tag != "article":
             beside += [each for each in node.parent.blocks() if each is not node]
-    return pick(Node("", beside), BLOCK, is_teasers)
+    return pick(bundle(beside), BLOCK, is_teasers)
 
 
 def is_masthead(node: Node) -> bool:
@@ -1954,12 +2062,17 @@ def is_byline(node: Node) -> bool:
     return node.size < SENTENCE_CHARS and not node.holds & TITLE and stands_alone(node)
 
 
+def bylines(core: Node) -> list[Node]:
+    opening = [*above(core), *core.blocks()[:OPENING_BLOCKS]]
+    return pick(bundle(opening), BYLINE | PROFILE, is_byline)
+
+
 def is_profile(node: Node) -> bool:
     """What stands beside a post is about its writer, unless it is a quote."""
     if not node.linked or node.size > CARD_CHARS:
         return False
     if node.tag == "aside":
-        return all(each.tag != "blockquote" for each in node.glance())
+        return not node.find("blockquote")
     return bool(node.marks & PROFILE)
 
 
@@ -1969,8 +2082,7 @@ def is_statistic(line: Node) -> bool:
         return False
     if line.linked:
         return bool(LINKED_COUNT.fullmatch(line.text().strip()))
-    is_dated = any(each.tag == "time" for each in line.glance())
-    return not is_dated and "name" not in line.get("class").lower()
+    return not line.find("time")
 
 
 def post_actions(root: Node) -> list[Node]:
@@ -2066,7 +2178,9 @@ class Selector:
             self.narrow()
             self.trim_thread()
         else:
-            self.find_story(title)
+            if title and self.statements.price():  # the cards on a product's page are other products
+                self.prune(teasers_around(title), FIFTH)
+            self.find_story(is_titled=bool(title))
             self.narrow()
         if not root.holds & PRE:  # reference pages repeat themselves on purpose
             self.prune(twins(root), LITTLE)
@@ -2104,8 +2218,9 @@ class Selector:
             return False
         if node.tag == "footer" and (node.parent.tag == "article" or self.signs_a_post(node)):  # it names the author
             return False
-        is_sure = node.tag == "footer" or node.marks & CONSENT or self.root.holds & MAIN or node.prose <= LITTLE_TEXT
-        return not self.is_wrapper(node, 1 if is_sure else MOST)
+        is_plainly_so = node.tag == "footer" or node.marks & CONSENT or node.prose <= LITTLE_TEXT
+        share = 1 if is_plainly_so or self.root.holds & MAIN else MOST
+        return not self.is_wrapper(node, share)
 
     def looks_like_clutter(self, node: Node) -> bool:
         marks = node.marks
@@ -2165,9 +2280,7 @@ class Selector:
             return False
         if node.tag == "p":  # amid the news, it is a plug for other news
             return self.statements.is_news and node.linked > HEADLINE_CHARS
-        parts = node.parts()
-        is_wrapped_list = node.tag == "div" and len(parts) == 1 and parts[0].tag in LIST_TAGS
-        if is_wrapped_list or node.tag in LIST_TAGS:
+        if is_list(node):
             return not is_led_up_to(node)
         return node.tag not in TEXT_BLOCKS
 
@@ -2185,22 +2298,22 @@ class Selector:
         drop(repeated_quotes(root))
         drop(post_actions(root))
 
-    def find_story(self, title: Node | None) -> None:
+    def find_story(self, *, is_titled: bool) -> None:
         """If a run of paragraphs makes a story, drop its teasers, its byline and the boxes after it."""
         root = self.root
-        if title and self.statements.price():  # the cards on a product's page are other products
-            self.prune(teasers_around(title), FIFTH)
-        core, size = paragraph_runs(root, Counter({root: 0})).most_common(1)[0]
+        runs = paragraph_runs(root, Counter({root: 0}))
+        core, size = runs.most_common(1)[0]
+        if size < STORY_CHARS or is_teasers(core):
+            return
         says_so = self.statements.is_article
-        if size < STORY_CHARS or not (says_so or size > root.size * THIRD) or is_teasers(core):
+        if not says_so and size <= root.size * THIRD:
             return
         is_sure = says_so and size > LONG_STORY_CHARS
         if not self.prune(teasers_around(core), 0 if is_sure else HALF):
             return
         if self.statements.first(PUBLISHED_NAMES):  # then the reply's header gives it
-            opening = Node("", [*above(core), *core.blocks()[:OPENING_BLOCKS]])
-            drop(pick(opening, BYLINE | PROFILE, is_byline))
-        if not says_so and not title:
+            drop(bylines(core))
+        if not says_so and not is_titled:
             return
         if size > root.prose * THIRD and not root.holds & PRE:  # a manual's sections may be short
             drop(list(filter(is_afterthought, below(core))))
@@ -2246,7 +2359,7 @@ class Selector:
         marked = [each for each in siblings if each.holds & OWN_CONTENT]
         if marked == [best] and not self.is_thread:
             return HALF
-        if any(map(is_body_text, siblings)) or any(parent.texts()) or parent.tag == "figure":
+        if any(map(is_body_text, siblings)) or any(parent.texts()):
             return 1
         is_one_of_several = has_kin and (kind or best.tag != "div")
         if best in self.story and not is_one_of_several:
@@ -2386,10 +2499,14 @@ def needs_space(left: str, right: str) -> bool:
     """Whether two elements that touch in the source are separate words, which style sheets would set apart."""
     if left[-2:] + right[:2] in (")\0\0[", "`\0\0`"):  # two links, or two pieces of code
         return True
+    if len(left) <= 2:  # a drop cap, or a currency
+        return False
     last = left[-1]
     first = right[0]
-    ends_word = len(left) > 2 and (last.islower() or last.isdigit() or last in ".:)?!")
-    return ends_word and (first.isupper() or first in "$€£" or (first.isdigit() and last.isalpha()))
+    if first.isdigit():
+        return last.islower()
+    ends_word = last.islower() or last.isdigit() or last in ".:)?!"
+    return ends_word and (first.isupper() or first in "$€£")
 
 
 # --- Code, lists, tables and pictures ---
@@ -2415,8 +2532,9 @@ def diff_sign(node: Node) -> str:
     sign = DIFF_SIGNS.get(node.marks & (ADDED | REMOVED))
     if not sign or node.text().lstrip().startswith(sign):
         return ""
-    is_change = node.marks & BLOCK or node.tag in ("del", "ins") or re.search("line|diff", str(node.attrs))
-    return sign if is_change else ""
+    if node.marks & BLOCK or node.tag in ("del", "ins"):
+        return sign
+    return sign if re.search("line|diff", str(node.attrs)) else ""
 
 
 class CodeText:
@@ -2477,20 +2595,31 @@ JOINING_TAGS = word_set("br ol p pre ul")
 ROMAN_UNITS = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
 
 
+def numbering_of(listing: Node) -> str:
+    """As the attribute `type` gives it."""
+    style = listing.get("style")[:SIGN_CHARS]
+    style += listing.get("class")[:SIGN_CHARS]
+    for kind, pattern in LIST_STYLES.items():
+        if pattern.search(style):
+            return kind
+    return listing.get("type")
+
+
 def item_marker(listing: Node, count: int) -> str:
     """CommonMark counts only in digits, so a letter or a Roman numeral follows a bullet."""
     if listing.tag != "ol":
         return "- "
-    style = listing.get("style")[:SIGN_CHARS] + listing.get("class")[:SIGN_CHARS]
-    kinds = (kind for kind, pattern in LIST_STYLES.items() if pattern.search(style))
-    kind = next(kinds, listing.get("type"))
+    kind = numbering_of(listing)
     if kind in ("a", "A") and 0 < count <= 26:
         numeral = chr(ord(kind) + count - 1)
     elif kind in ("i", "I") and 0 < count < 40:
-        numeral = "x" * (count // 10) + ROMAN_UNITS[count % 10]
+        tens, units = divmod(count, 10)
+        numeral = "x" * tens + ROMAN_UNITS[units]
     else:
         return f"{max(count, 0)}. "
-    return f"- {numeral.upper() if kind.isupper() else numeral}. "
+    if kind.isupper():
+        numeral = numeral.upper()
+    return f"- {numeral}. "
 
 
 def list_items(listing: Node) -> list[list[Node]]:
@@ -2546,9 +2675,9 @@ def is_layout(table: Node, rows: list[list[Node]]) -> bool:
     return not is_headed and any(map(is_page_column, cells))
 
 
-def table_grid(rows: list[list[tuple[Node, str]]]) -> list[list[str]]:
-    """Put each cell's text in its column. A short one is repeated down its rowspan, so that every row stands alone."""
-    grid: list[dict[int, str]] = []
+def placed_cells(rows: list[list[tuple[Node, str]]]) -> list[dict[int, str]]:
+    """Each row's texts by their columns. A short one is repeated down its rowspan, so that every row stands alone."""
+    grid = []
     spans: dict[int, tuple[int, str]] = {}  # by column: the row that the span ends before, and its text
     for index, row in enumerate(rows):
         line = {column: text for column, (end, text) in spans.items() if end > index}
@@ -2557,20 +2686,35 @@ def table_grid(rows: list[list[tuple[Node, str]]]) -> list[list[str]]:
             while column in line:
                 column += 1
             line[column] = text
-            room = MAX_SPANNED_COLUMNS - column
-            width = max(1, min(number(cell.get("colspan"), 1), room))
-            if "rowspan" in cell.attrs and room > 0:
-                end = index + (number(cell.attrs["rowspan"], 1) or len(rows))
-                spans |= dict.fromkeys(range(column, column + width), (end, ""))
-                spans[column] = (end, text if len(text) <= LABEL_CHARS else "")
-            column += width
+            width = number(cell.get("colspan"), 1) or 1
+            spanned = range(column, min(column + width, MAX_SPANNED_COLUMNS))
+            if "rowspan" in cell.attrs and spanned:
+                height = number(cell.get("rowspan"), 1) or len(rows)  # 0 is all the rest
+                end = index + height
+                spans |= dict.fromkeys(spanned, (end, ""))
+                if len(text) <= LABEL_CHARS:
+                    spans[column] = (end, text)
+            column += len(spanned) or 1
         grid.append({column: text for column, text in line.items() if text})
-    used = sorted(set().union(*grid))
-    lines = []
-    for line in grid:
-        width = bisect_right(used, max(line, default=-1))
-        lines.append([line.get(column, "") for column in used[:width]])
-    return lines
+    return grid
+
+
+def table_markdown(grid: list[dict[int, str]]) -> str:
+    """Without the columns that are empty throughout, or the empty cells that end a row."""
+    columns = sorted(set().union(*grid))
+    if not columns:
+        return ""
+    head, *body = grid
+    rows = [[head.get(column, "") for column in columns], ["---"] * len(columns)]
+    for line in body:
+        width = bisect_right(columns, max(line, default=-1))
+        rows.append([line.get(column, "") for column in columns[:width]])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def is_headed_down_the_side(rows: list[list[Node]]) -> bool:
+    first, second = rows[:2]
+    return first[0].tag == second[0].tag == "th" and first[-1].tag == "td"
 
 
 def icon_label(cell: Node) -> str:
@@ -2589,7 +2733,7 @@ def term_of(node: Node) -> str:
     parts = node.parts()
     if parts and parts[0].holds & BLOCK and not any(node.texts()):
         return term_of(parts[0])
-    return one_line(node.text()[:BOX_CHARS])[:LITTLE_TEXT]
+    return one_line(node.text()[:BOX_CHARS])[:LINE_CHARS]
 
 
 LAZY_SOURCE = re.compile(r"data(?:-lazy|-original|-[\w-]*src)?")
@@ -2599,25 +2743,39 @@ SAYS_NOTHING = re.compile(r"\S*$|.*\.(?:png|jpe?g|gif|webp|svg)$|.*\b(?:logo|ico
 EMBED_PIXELS = 60  # a lower frame is a button or a tracker
 
 
+def is_described(image: Node, alt: str) -> bool:
+    if not alt.isascii() and len(alt) > 3:  # other scripts may have no spaces
+        return True
+    if alt.isalpha() and image.follows_text():  # a sentence may name an icon
+        return True
+    return not SAYS_NOTHING.match(alt)
+
+
 def sources(node: Node) -> Iterator[str]:
     """The likeliest first. What is loaded lazily keeps its source aside, and has a placeholder in `src`."""
     for name, value in node.attrs.items():
         if LAZY_SOURCE.fullmatch(name) and NAMES_FILE.search(value):
             yield value
     yield node.get("src")
-    yield node.first("data-srcset", "srcset").strip().partition(" ")[0].rstrip(",")
+    first, _, _ = node.first("data-srcset", "srcset").strip().partition(" ")
+    yield first.rstrip(",")
 
 
 # --- Writing ---
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A term with its definition, like an option or a row in a table of functions."""
+@dataclass(slots=True)
+class Section:
+    """A heading with all that is under it, or, at level 0, a term with its definition."""
 
-    term: str
+    title: str
     start: int
     end: int
+    level: int = 0
+    parent: Section | None = None
+
+    def holds(self, offset: int) -> bool:
+        return self.start <= offset < self.end
 
 
 @dataclass
@@ -2705,7 +2863,7 @@ class Sheet:
         self.margin = self.margin[:width]
         self.opening = self.opening[:width]
 
-    def finish(self) -> tuple[str, dict[str, int], list[Entry]]:
+    def finish(self) -> tuple[str, dict[str, int], list[Section]]:
         """The Markdown, with its anchors and entries."""
         markdown = "".join(self.rows)
         ends = [0, *accumulate(map(len, self.rows))]
@@ -2716,7 +2874,7 @@ class Sheet:
         filled = bisect_left(ends, len(markdown))  # the rows after these are empty
         anchors = {name: start(row) for name, row in self.anchors.items() if row < filled}
         entries = [
-            Entry(term, start(each.start), ends[each.end])
+            Section(term, start(each.start), ends[each.end])
             for each in self.definitions
             for term in each.terms
             if term and each.start < each.end < len(ends)
@@ -2907,15 +3065,11 @@ class Writer:
         spans = sum("rowspan" in cell.attrs for cell in chain(*rows))
         self.spend(len(rows) * min(MAX_SPANNED_COLUMNS, spans))
         self.blocks(strays)
-        first, second = rows[:2]
-        if first[0].tag == second[0].tag == "th" and first[-1].tag == "td":
-            rows.insert(0, [])  # the headers run down the side
-        grid = table_grid(self.cells(rows))
-        if width := max(map(len, grid), default=0):
-            grid[0] += [""] * (width - len(grid[0]))
-            grid.insert(1, ["---"] * width)
-            lines = (f"| {' | '.join(row)} |" for row in grid)
-            self.sheet.write("\n".join(lines))
+        if is_headed_down_the_side(rows):
+            rows.insert(0, [])
+        grid = placed_cells(self.cells(rows))
+        if markdown := table_markdown(grid):
+            self.sheet.write(markdown)
 
     def cells(self, rows: list[list[Node]]) -> list[list[tuple[Node, str]]]:
         """Each cell with its text, in the rows that have any."""
@@ -2937,7 +3091,7 @@ class Writer:
             self.sheet.waiting += each.anchors
         text = self.line(node.children, "<br>")
         if not node.size and text in ("", *ICON_NAMES):
-            text = literal(icon_label(node)) or text or icon_sign(Node("", node.children))
+            text = literal(icon_label(node)) or text or icon_sign(bundle(node.children))
         return (text or self.drawing(node)).replace("|", "\\|")
 
     def drawing(self, cell: Node) -> str:
@@ -2957,20 +3111,24 @@ class Writer:
 
     def inline(self, children: list[Node | str], within: str) -> str:
         pieces: list[str] = []
+        last = ""
         after_element = False
         for child in children:
             if isinstance(child, str):
                 if self.sheet.waiting and child.strip():
                     self.sheet.settle()
-                pieces.append(child)
+                last = child
                 after_element = False
             elif text := self.element(child, within):
-                if after_element and needs_space(pieces[-1], text):
-                    pieces.append(" ")
-                if text.startswith("\0_") and not (pieces and pieces[-1][-1:].isalnum()):
+                if after_element and needs_space(last, text):
+                    text = f" {text}"
+                elif text.startswith("\0_") and not last[-1:].isalnum():
                     text = f"\0\\{text[1:]}"  # this subscript's mark could open emphasis
-                pieces.append(text)
+                last = text
                 after_element = True
+            else:
+                continue
+            pieces.append(last)
         return "".join(pieces)
 
     def element(self, node: Node, within: str) -> str:
@@ -3010,20 +3168,22 @@ class Writer:
         return text
 
     def image(self, node: Node, within: str) -> str:
-        alt = one_line(node.get("alt"))[:MAX_ALT_CHARS]
         if node.get("aria-hidden") == "true":
             return ""
+        alt = one_line(node.get("alt"))[:MAX_ALT_CHARS]
         if typeset := TEX_IN_URL.search(node.get("src")):
-            return tex_markup(delimited(alt or unquote(typeset[1] or "")))
+            tex = alt or unquote(typeset[1] or "")
+            return tex_markup(delimited(tex))
         if TEX_COMMAND.search(alt):
             return tex_markup(delimited(alt))
         if "emoji" in node.get("class"):
             return alt
-        says_nothing = SAYS_NOTHING.match(alt) and (alt.isascii() or len(alt) < 4)  # other scripts may have no spaces
-        if says_nothing and not (alt.isalpha() and node.follows_text()):  # a sentence may name an icon
+        if not is_described(node, alt):
             return self.icon(node, within)
+        if alt == self.last_image and node.parent.tag == "noscript":  # a lazy image's stand-in
+            return ""
         url = self.source(node)
-        if not url or (alt == self.last_image and node.parent.tag == "noscript"):  # a lazy image's stand-in
+        if not url:
             return ""
         self.last_image = alt
         self.sheet.settle()
@@ -3059,7 +3219,8 @@ class Writer:
     def checkbox(self, node: Node, _within: str) -> str:
         if node.get("type") != "checkbox" or node.follows_text():  # then it opens a side note
             return ""
-        in_task = node.parent.tag in ("li", "p", "td") or "task" in node.parent.get("class")
+        parent = node.parent
+        in_task = parent.tag in ("li", "p", "td") or "task" in parent.get("class")
         if not in_task and "disabled" not in node.attrs:  # it is a form's, or opens a menu
             return ""
         return "[x] " if "checked" in node.attrs else "[ ] "
@@ -3147,7 +3308,7 @@ class Conversion:
     refresh: str  # the URL to which a <meta refresh> sends the reader at once
     anchors: Mapping[str, int] = field(default_factory=dict)  # the line on which the element with each id begins
     omitted: frozenset[str] = frozenset()  # the ids of text that was left out
-    entries: Sequence[Entry] = ()
+    entries: Sequence[Section] = ()
 
 
 # The JSON-LD that can stand in for a page that a script would fill: its types, and its fields in reading order.
@@ -3184,24 +3345,39 @@ def most_chars(source: str | bytes) -> int:
     return 2_000_000 + 4 * len(source)
 
 
+def telling_nodes(nodes: list[Node]) -> list[Node]:
+    return [node for node in nodes if node.tag in TELLING_TAGS or not TELLING_ATTRIBUTES.isdisjoint(node.attrs)]
+
+
+def connect(telling: list[Node], ids: Mapping[str, Node]) -> None:
+    """Follow what elements say about each other."""
+    for part in filter(is_streamed, ids.values()):
+        place_streamed(part, ids)
+    for node in telling:
+        relate(node, ids)
+
+
+def drop_classes(root: Node, names: frozenset[str]) -> None:
+    for node in root.walk():
+        if names.intersection(node.get("class").split()):
+            drop([node])
+
+
 def convert_html(html: str, url: str, *, full_page: bool = False, without: frozenset[str] = frozenset()) -> Conversion:
     """`without` names classes whose elements are left out."""
     source, menu_ids = (html, []) if full_page else cut_menus(html)
-    with parsed(source, UNSEEN if full_page else UNSEEN | FIELDS_AND_DRAWINGS) as nodes:
+    unseen = UNSEEN if full_page else UNSEEN | FIELDS_AND_DRAWINGS
+    with parsed(source, unseen) as nodes:
         root = nodes[0]
-        telling = [node for node in nodes if node.tag in TELLING_TAGS or not TELLING_ATTRIBUTES.isdisjoint(node.attrs)]
+        has_text = root.size > 0 or source != html
+        telling = telling_nodes(nodes)
         statements = Statements(telling)
         base = absolute(url, statements.first("<base>")) or url
         refresh = statements.refresh(base, root)
         ids = find_anchors(nodes)
         if without:
-            drop(node for node in root.walk() if without.intersection(node.get("class").split()))
-        has_text = root.size > 0 or source != html or any(node.tag == "frame" for node in nodes)
-        for name in reversed(ids):
-            if name.startswith("S:"):
-                place_streamed(ids[name], ids)
-        for node in telling:
-            relate(node, ids)
+            drop_classes(root, without)
+        connect(telling, ids)
         selector = Selector(root, statements, url)
         survey(root, lambda node: not full_page and selector.is_chrome(node))
         mend(root, ids)
@@ -3220,7 +3396,7 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
         refresh="" if refresh == url else refresh,
         anchors=anchors,
         omitted=frozenset(ids).union(menu_ids).difference(anchors),
-        entries=tuple(entries),
+        entries=entries,
     )
 
 
@@ -3232,7 +3408,7 @@ def html_to_markdown(html: str, url: str = "") -> str:
 # ---------------------------------------------------------------------------------------------------------------------
 # Documents
 #
-# For later sections: the helpers for text and markup, Section, Document, Part, Page, and those that pick passages.
+# For later sections: the helpers for text and markup, Document, Part, Page, and those that pick passages.
 # ---------------------------------------------------------------------------------------------------------------------
 
 FENCE_LINE = re.compile(
@@ -3245,6 +3421,7 @@ HEADING_LINE = re.compile(
            | (?<![^\n]\n) (?P<underlined>[^\s|>`~].{0,300}+) \n (?P<rule>={3,}+|-{3,}+) [ \r]*+$ )""",
     re.M | re.X,
 )
+TITLE_MARKUP = re.compile(r"\\(\W|_)|\*\*|[`¶]| #++\s*+$")
 UNDERLINE_LEVELS = {"=": 1, "-": 2}
 BLANK_LINES = re.compile(r"\n(?:[ \t\r]*+\n)++")
 TABLE_HEAD = re.compile(r"^\|.{0,2000}+\n\|[-:| ]{1,2000}+\n", re.M)
@@ -3271,10 +3448,6 @@ def clip(text: str, most: int) -> str:
     if len(text) <= most:
         return text
     return text[: most - 1].rstrip() + "…" if most > 0 else ""
-
-
-def join_filled(separator: str, *parts: str) -> str:
-    return separator.join(filter(None, parts))
 
 
 def fitting(items: Iterable[T], budget: int, size: Callable[[T], int]) -> list[T]:
@@ -3313,12 +3486,15 @@ def without_links(markdown: str) -> str:
 
 
 def heading_level(match: re.Match[str]) -> int:
-    return len(match["hashes"]) if match["hashes"] else UNDERLINE_LEVELS[match["rule"][0]]
+    if hashes := match["hashes"]:
+        return len(hashes)
+    return UNDERLINE_LEVELS[match["rule"][0]]
 
 
 def heading_title(match: re.Match[str]) -> str:
-    text = without_links((match["title"] or match["underlined"])[:1000])
-    return clip(one_line(re.sub(r"\\(\W|_)|\*\*|[`¶]| #++\s*+$", r"\1", text)), 120)
+    markdown = match["title"] or match["underlined"]
+    text = TITLE_MARKUP.sub(r"\1", without_links(markdown[:1000]))
+    return clip(one_line(text), 120)
 
 
 def closes(line: re.Match[str], opening: re.Match[str]) -> bool:
@@ -3326,9 +3502,10 @@ def closes(line: re.Match[str], opening: re.Match[str]) -> bool:
     if line["bullets"] or line["label"].strip():
         return False
     indent = opening["margin"] + opening["bullets"]
-    if line["margin"].count(">") != indent.count(">"):
+    margin = line["margin"]
+    if margin.count(">") != indent.count(">") or len(margin) > len(indent) + 3:
         return False
-    return line["mark"].startswith(opening["mark"]) and len(line["margin"]) <= len(indent) + 3
+    return line["mark"].startswith(opening["mark"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -3342,19 +3519,19 @@ class Fence:
 
 
 def fence_from(line: re.Match[str], end: int) -> Fence:
-    closing_line = line["margin"] + " " * len(line["bullets"]) + line["mark"]
-    return Fence(line.start(), end, closing_line + line["label"][:20].rstrip(), closing_line)
+    margin, bullets, mark, label = line.groups()
+    bare = margin + " " * len(bullets) + mark
+    return Fence(line.start(), end, opening=bare + label[:20].rstrip(), closing=bare)
 
 
-@dataclass(slots=True)
-class Section:
-    """A heading with all that is under it, or, at level 0, a term with its definition."""
-
-    title: str
-    start: int
-    end: int
-    level: int = 0
-    parent: Section | None = None
+def last_break(text: str, start: int, stop: int) -> int:
+    """The best place for a cut in the last two thirds of a stretch."""
+    earliest = start + (stop - start) // 3
+    for mark in BREAKS:
+        at = text.rfind(mark, earliest, stop)
+        if at >= 0:
+            return at + len(mark)
+    return stop
 
 
 def last_begun(items: Sequence[T], offset: int) -> T | None:
@@ -3525,11 +3702,7 @@ class Part:
             if fence.start > start and (fits_next_time or stop - fence.start < SHORTEST_PASSAGE_CHARS):
                 return self.between(start, fence.start)
             stop = max(start + 1, stop - len(fence.closing) - 1)
-        for mark in BREAKS:
-            at = document.text.rfind(mark, start + (stop - start) // 3, stop)
-            if at >= 0:
-                stop = at + len(mark)
-                break
+        stop = last_break(document.text, start, stop)
         heading = last_begun(document.headings, stop - 1)
         if heading and heading.start > start and document.is_bare(heading.start, stop):
             stop = heading.start  # a heading goes with its text
@@ -3623,6 +3796,9 @@ QUERY_WORD = re.compile(
 )
 MAX_QUERY_GRAMS = 400  # each is a pass over the page
 MAX_CANDIDATES = 60
+SATURATION = 0.9  # this and the next are BM25's k1 and b
+LENGTH_PENALTY = 0.6
+FEWEST_TEXTS = 20  # on a shorter page, no word is known to be common
 WORD_SHARE = 0.6  # any text shares a few n-grams with any query, so a word counts only if this much of it is there
 
 Word = list[str]  # as character n-grams, which match its inflections and compounds with no dictionary
@@ -3654,18 +3830,22 @@ def query_words(query: str) -> Iterator[Word]:
 
 def bm25(words: list[Word], texts: list[str]) -> tuple[list[float], dict[str, float]]:
     """The score of each text, and the weight of each n-gram."""
-    mean = sum(map(len, texts)) / max(len(texts), 1)
-    norms = [0.9 * (0.4 + 0.6 * len(text) / mean) for text in texts]
-    population = max(len(texts), 20)  # on a short page, no word is known to be common
+    lengths = list(map(len, texts))
+    mean = sum(lengths) / max(len(texts), 1)
+    norms = [SATURATION * (1 - LENGTH_PENALTY + LENGTH_PENALTY * length / mean) for length in lengths]
+    population = max(len(texts), FEWEST_TEXTS)
+    word_sizes = {gram: len(word) for word in words for gram in word}
     scores = [0.0] * len(texts)
     weights = {}
-    for gram, word_size in {gram: len(word) for word in words for gram in word}.items():
-        counts = map(str.count, texts, repeat(gram))
-        found = [(index, times) for index, times in enumerate(counts) if times]
-        rarity = math.log((population + 1) / (len(found) + 0.5))
-        weights[gram] = rarity / math.sqrt(word_size)  # or a long word would outweigh a rare one
-        for index, times in found:
-            scores[index] += weights[gram] * times / (times + norms[index])
+    for gram, word_size in word_sizes.items():
+        counts = list(map(str.count, texts, repeat(gram)))
+        holders = len(texts) - counts.count(0)
+        rarity = math.log((population + 1) / (holders + 0.5))
+        weight = rarity / math.sqrt(word_size)  # or a long word would outweigh a rare one
+        weights[gram] = weight
+        for index, times in enumerate(counts):
+            if times:
+                scores[index] += weight * times / (times + norms[index])
     return scores, weights
 
 
@@ -3820,6 +4000,16 @@ def matching_sections(document: Document, sections: list[Section], name: str) ->
     return list({each.start: each for each in found}.values())
 
 
+def nearest_titles(sections: list[Section], name: str) -> list[str]:
+    wanted = set(grams(folded(name), 3))
+
+    def likeness(title: str) -> int:
+        return len(wanted.intersection(grams(folded(title), 3)))
+
+    titles = dict.fromkeys(each.title for each in sections[:5000])
+    return nlargest(8, titles, key=likeness)
+
+
 def find_sections(document: Document, name: str) -> list[Section]:
     """A name may also be a path, as passages show them: Install > Linux."""
     sections = [*document.headings, *document.entries]
@@ -3831,9 +4021,7 @@ def find_sections(document: Document, name: str) -> list[Section]:
             sections = [each for each in sections if parent.start < each.start < parent.end]
     if found := matching_sections(document, sections, last):
         return found
-    wanted = set(grams(folded(last), 3))
-    titles = dict.fromkeys(each.title for each in sections[:5000])
-    nearest = "; ".join(nlargest(8, titles, key=lambda title: len(wanted.intersection(grams(folded(title), 3)))))
+    nearest = "; ".join(nearest_titles(sections, last))
     advice = f"The nearest are: {nearest}. Or" if nearest else "The page has no headings:"
     raise Failure(f'No section matches "{clip(one_line(name), 80)}". {advice} use find or query.')
 
@@ -3849,11 +4037,13 @@ def section_part(document: Document, section: Section, start: int) -> Part:
 def select_section(document: Document, request: ReadRequest) -> tuple[Part, str]:
     """Of several with the name, the offset picks one."""
     found = find_sections(document, request.section)
-    around = (each for each in found if each.start <= request.offset < each.end)
+    around = (each for each in found if each.holds(request.offset))
     section = next(around, found[0])
     note = f"Section: {clip(section.title, 50)}"
-    if others := [str(each.start) for each in found if not section.start <= each.start < section.end]:
-        note += f" (one of {len(others) + 1}; for others add offset={', '.join(others[:4])})"
+    others = [each.start for each in found if not section.holds(each.start)]
+    if others:
+        offsets = ", ".join(map(str, others[:4]))
+        note += f" (one of {len(others) + 1}; for others add offset={offsets})"
     return section_part(document, section, section.start), note
 
 
@@ -3864,7 +4054,8 @@ def select_lines(document: Document, numbers: re.Match[str]) -> tuple[Part, str]
     if not 1 <= first <= total:
         raise Failure(f"The URL asks for line {first}, but the file has {total:,} lines.")
     last = min(last, total)
-    return Part(document, starts[first - 1], starts[last]), f"Lines {first}-{last} of {total:,}"
+    lines = Part(document, starts[first - 1], starts[last])
+    return lines, f"Lines {first}-{last} of {total:,}"
 
 
 def anchor_offset(document: Document, fragment: str) -> int | None:
@@ -3937,7 +4128,8 @@ def select_part(document: Document, request: ReadRequest) -> tuple[Part, str]:
 
 def outline_line(heading: Section) -> str:
     size = heading.end - heading.start
-    return f"\n{'#' * heading.level} {heading.title} ({size:,})"
+    hashes = "#" * heading.level
+    return f"\n{hashes} {heading.title} ({size:,})"
 
 
 def outline_view(part: Part, budget: int) -> str:
@@ -4057,9 +4249,12 @@ def context_of(match: Part) -> Part:
 def with_line_numbers(part: Part) -> str:
     if not part.document.is_file:
         return part.labelled()
-    first = bisect_right(part.document.line_starts, part.start)
-    last = bisect_right(part.document.line_starts, part.end - 1)
-    return part.labelled(f"line {first}" if first == last else f"lines {first}-{last}")
+    starts = part.document.line_starts
+    first = bisect_right(starts, part.start)
+    last = bisect_right(starts, part.end - 1)
+    if first == last:
+        return part.labelled(f"line {first}")
+    return part.labelled(f"lines {first}-{last}")
 
 
 def matches_in(part: Part, original: Document, needle: str) -> list[int]:
@@ -4071,46 +4266,64 @@ def matches_in(part: Part, original: Document, needle: str) -> list[int]:
     return sorted(part.start + place for place in places)
 
 
+def excerpts(part: Part, places: list[int], length: int) -> Iterator[tuple[int, Part]]:
+    """The matches in their contexts, none shown twice. Each comes with the index of the first match in it."""
+    index = 0
+    start = part.start
+    while index < len(places):
+        place = places[index]
+        wide = context_of(part.between(place, place + length))
+        start = max(min(start, place), wide.start)
+        context = part.between(start, wide.end)
+        yield index, context
+        index = max(index + 1, bisect_right(places, context.end - length))
+        start = context.end
+
+
 def matches_view(part: Part, original: Document, needle: str, budget: int) -> str:
     places = matches_in(part, original, needle)
-    if not places:
-        return f'[0 matches for "{clip(literal(needle), 40)}". A capital makes case count; query matches by words.]'
+    total = len(places)
+    if not total:
+        name = clip(literal(needle), 40)
+        return f'[0 matches for "{name}". A capital makes case count; query matches by words.]'
     hint = "[{} of {} matches. Continue with offset={}.]"
-    budget -= len(hint.format(len(places), len(places), part.end))
+    budget -= len(hint.format(total, total, part.end))
     text = ""
-    shown = 0
-    while shown < len(places):
-        match = part.between(places[shown], places[shown] + len(needle))
-        wide = context_of(match)
-        context = part.between(wide.start, wide.end)
+    for index, context in excerpts(part, places, len(needle)):
         excerpt = with_line_numbers(context) + "\n\n"
-        if len(text) + len(excerpt) > budget:
-            if text:
-                return text + hint.format(shown, len(places), match.start)
-            context = part.between(match.start, match.end + AFTER_CHARS)  # the first is shown, however small the room
-            excerpt = clip(with_line_numbers(context), budget - 2) + "\n\n"
-        text += excerpt
-        shown = max(shown + 1, bisect_right(places, context.end - len(needle)))
-        part = part.between(min([context.end, *places[shown : shown + 1]]), part.end)  # nothing is shown twice
-    return f"{text}[{shown} of {shown} matches.]"
+        if len(text) + len(excerpt) <= budget:
+            text += excerpt
+        elif index:
+            return text + hint.format(index, total, places[index])
+        else:  # the first is shown, however small the room
+            narrow = part.between(places[0], places[0] + len(needle) + AFTER_CHARS)
+            text = clip(with_line_numbers(narrow), budget - 2) + "\n\n"
+            if total > 1:
+                return text + hint.format(1, total, places[1])
+    return f"{text}[{total} of {total} matches.]"
 
 
 # --- The reply ---
 
 
-def page_header(page: Page, note: str, budget: int) -> str:
-    def fact(label: str, text: str, most: int = 100) -> str:
-        return text and f"{label}: {clip(literal(text[: most + 1]), most)}"
+def fact(label: str, text: str, most: int = 100) -> str:
+    if not text:
+        return ""
+    shown = clip(literal(text[: most + 1]), most)
+    return f"{label}: {shown}"
 
+
+def page_header(page: Page, note: str, budget: int) -> str:
     facts = page.facts
     next_page = link_target(facts.next_page)
     if len(next_page) > budget // 4:  # half an address is of no use
         next_page = "raise max_chars"
-    byline = [f"Reader: {page.reader}", fact("Author", facts.author), fact("Published", facts.published)]
+    author = fact("Author", facts.author)
+    published = fact("Published", facts.published)
     lines = [
         fact("Title", facts.title or "(none)", 200),
         f"URL: {page.url}",
-        join_filled(" | ", *byline),
+        join_filled(" | ", f"Reader: {page.reader}", author, published),
         fact("Price", facts.price),
         next_page and f"Next page: {next_page}",
         fact("Warning", page.warning, 300),
@@ -4190,6 +4403,7 @@ TEXT_PATH = re.compile(
     r"|mdx|mjs|nix|patch|py|pyi|rb|rs|rst|sh|sql|swift|tex|toml|ts|tsv|tsx|txt|xml|yaml|yml|zig)$",
     re.I,
 )
+CSV_CELL = re.compile(r"\w[^,;\t]*")
 DOCUMENT_PATH = re.compile(r"\.(?:docx?|xlsx?|pptx?|od[tsp]|rtf|epub)$", re.I)
 UNSEEN_CHARACTERS = re.compile("[\0\U000e0000-\U000e007f]+")  # text that models read and people don't see
 
@@ -4215,14 +4429,16 @@ class Download:
 
     @property
     def file_name(self) -> str:
-        return unquote(self.url.partition("?")[0].rstrip("/").rpartition("/")[2])
+        path = self.url.partition("?")[0].rstrip("/")
+        return unquote(path.rpartition("/")[2])
 
     def charsets(self) -> Iterator[str]:
         """Those that its BOM, its header and its markup declare, in the order in which browsers believe them."""
         yield from (name for bom, name in BOMS.items() if self.body.startswith(bom))
         yield from map(web_charset, HEADER_CHARSET.findall(self.content_type))
         if re.search("html|xml|^$", self.content_type):
-            labels = (match[1] for match in MARKUP_CHARSET.finditer(self.body[:65536].decode("latin-1")))
+            start = self.body[:65536].decode("latin-1")
+            labels = (match[1] for match in MARKUP_CHARSET.finditer(start))
             names = map(web_charset, islice(filter(None, labels), 5))
             yield from (name for name in names if "utf-16" not in name)  # we have just read it as ASCII
 
@@ -4324,8 +4540,7 @@ def require_legible(download: Download, document: Document) -> str:
 
 
 def document_of(conversion: Conversion) -> Document:
-    entries = [Section(clip(entry.term, 200), entry.start, entry.end) for entry in conversion.entries]
-    return Document(conversion.markdown, anchors=conversion.anchors, entries=entries)
+    return Document(conversion.markdown, anchors=conversion.anchors, entries=conversion.entries)
 
 
 def html_page(download: Download) -> Page:
@@ -4351,8 +4566,12 @@ def parse_json(text: str) -> Json:
 
 def header_row(table: str) -> str:
     """The first line that has most of the columns. A title may stand above it."""
-    cells = {line: len(re.findall(r"\w[^,;\t]*", line)) for line in table[:9000].splitlines()[:9]}
-    return next((clip(line, 1000) + "\n" for line in cells if cells[line] * 2 > max(cells.values())), "")
+    lines = table[:9000].splitlines()[:9]
+    widths = [len(CSV_CELL.findall(line)) for line in lines]
+    for line, width in zip(lines, widths, strict=True):
+        if width * 2 > max(widths):
+            return clip(line, 1000) + "\n"
+    return ""
 
 
 def text_page(download: Download) -> Page:
@@ -4407,7 +4626,8 @@ def take_front_matter(markdown: str) -> tuple[str, Facts]:
     for name, value in FRONT_MATTER_FIELD.findall(front[0]):
         stated[name.lower()] = value.strip("\"' ")
     date = short_date(stated["date"] or stated["published"])
-    return markdown[front.end() :], Facts(stated["title"], stated["author"], date, stated["price"])
+    facts = Facts(stated["title"], stated["author"], date, stated["price"])
+    return markdown[front.end() :], facts
 
 
 def take_json_ld(markdown: str) -> tuple[str, Facts]:
@@ -4426,23 +4646,30 @@ def first_stated(*sources: Facts) -> Facts:
     return Facts(*(next(filter(None, values), "") for values in columns))
 
 
-def with_absolute_links(markdown: str, locate: Callable[[str], str]) -> str:
-    """`locate` gives the URL for a link's target. Of a link that leads to no other page, only the label stays."""
+def relinked(match: re.Match[str], locate: Callable[[str], str]) -> str:
+    """Of a link that leads to no other page, only the label stays."""
+    if not match["target"]:
+        return match[0]
+    before = match.string[match.start() - 1 : match.start()]
+    if before.isalnum() and mask_link(match) == match[0]:  # as in handlers[name](event)
+        return match[0]
+    opening = match["opening"]
+    label = INLINE_MARKUP.sub(partial(relinked, locate=locate), match["label"])
+    target = re.split(" [\"']", match["target"])[0].strip(" <>")
+    if re.match("#|javascript:|data:", target, re.I):
+        return label if opening == "[" else ""
+    url = link_target(locate(target) or target)
+    return f"{opening}{label}]({url})"
 
-    def inline(match: re.Match[str]) -> str:
-        follows_word = match.string[match.start() - 1 : match.start()].isalnum()
-        if not match["target"] or (follows_word and mask_link(match) == match[0]):  # as in handlers[name](event)
-            return match[0]
-        label = INLINE_MARKUP.sub(inline, match["label"])
-        target = re.split(" [\"']", match["target"])[0].strip(" <>")
-        if re.match("#|javascript:|data:", target, re.I):
-            return label if match["opening"] == "[" else ""
-        return f"{match['opening']}{label}]({link_target(locate(target) or target)})"
+
+def with_absolute_links(markdown: str, locate: Callable[[str], str]) -> str:
+    """`locate` gives the URL for a link's target."""
 
     def definition(match: re.Match[str]) -> str:
-        return match["name"] + (locate(match["target"]) or match["target"])
+        name, target = match.groups()
+        return name + (locate(target) or target)
 
-    markdown = Document(markdown).rewritten(INLINE_MARKUP, inline)
+    markdown = Document(markdown).rewritten(INLINE_MARKUP, partial(relinked, locate=locate))
     return Document(markdown).rewritten(LINK_DEFINITION, definition)
 
 
@@ -4456,8 +4683,11 @@ def page_number(url: str) -> tuple[str, int]:
 def linked_next_page(markdown: str, url: str) -> str:
     """rel=next is lost in Markdown, but a link to this address with the next number says as much."""
     series, current = page_number(url)
-    targets = filter(PAGE_NUMBER.search, re.findall(r"\]\((http[^()\s]++)\)", markdown))
-    return next((target for target in targets if page_number(target) == (series, current + 1)), "")
+    targets = re.findall(r"\]\((http[^()\s]++)\)", markdown)
+    for target in filter(PAGE_NUMBER.search, targets):
+        if page_number(target) == (series, current + 1):
+            return str(target)
+    return ""
 
 
 def is_bare_link(line: str) -> bool:
@@ -4471,19 +4701,25 @@ def without_label(match: re.Match[str]) -> str:
     return "" if match["opening"] else match[0]
 
 
-def is_text(line: str) -> bool:
-    """A linked heading is, though it has only a link."""
-    return line.startswith("#") or (bool(line.strip()) and not is_bare_link(line))
+def is_no_text(line: str) -> bool:
+    """A linked heading is text, though it has only a link."""
+    if line.startswith("#"):
+        return False
+    return not line.strip() or is_bare_link(line)
 
 
 def without_link_runs(markdown: str) -> str:
     """Menus stand before and after the text, but links that its last line leads up to are part of it."""
-    lines = markdown.split("\n")
-    while lines and not is_text(lines[-1]):
-        lines.pop()
-    if not lines or lines[-1].startswith("#") or lines[-1].rstrip().endswith(":"):
-        lines = markdown.split("\n")
-    return "\n".join(dropwhile(lambda line: not is_text(line), lines)).rstrip() or markdown.strip()
+    lines = list(dropwhile(is_no_text, markdown.split("\n")))
+    if not lines:
+        return markdown.strip()
+    end = len(lines)
+    while is_no_text(lines[end - 1]):
+        end -= 1
+    last = lines[end - 1].rstrip()
+    if not last.startswith("#") and not last.endswith(":"):
+        lines = lines[:end]
+    return "\n".join(lines).rstrip()
 
 
 def doubt_about(markdown: str) -> str:
@@ -4501,13 +4737,16 @@ def tidied_page(download: Download, markdown: str, stated: Facts, *, has_json_ld
     markdown, front = take_front_matter(cleaned(markdown))
     markdown, described = take_json_ld(markdown) if has_json_ld else (markdown, Facts())
     markdown = Document(markdown).rewritten(SKIP_LINK, lambda _: "")
-    if (markdown.count("](") + markdown.count("]:")) * len(download.url) > most_chars(download.body):
+    links = markdown.count("](") + markdown.count("]:")
+    if links * len(download.url) > most_chars(download.body):
         raise Failure("its links expand to many times its size; try another source")
     markdown = with_absolute_links(markdown, partial(absolute, download.url))
-    facts = first_stated(stated, front, described, Facts(next_page=linked_next_page(markdown, download.url)))
+    next_page = linked_next_page(markdown, download.url)
+    facts = first_stated(stated, front, described, Facts(next_page=next_page))
     markdown = without_link_runs(markdown)
     page = download.page(Document(markdown), facts, doubt=doubt_about(markdown), is_second_hand=True)
-    return require_content(page, 1 if download.reader == "local" else OUTSIDE_LENIENCY)
+    leniency = 1 if download.reader == "local" else OUTSIDE_LENIENCY
+    return require_content(page, leniency)
 
 
 def offered_page(download: Download) -> Page:
@@ -4560,17 +4799,18 @@ def heading_line(level: int, title: str) -> str:
 
 def pdf_document(texts: list[str], bookmarks: Mapping[int, list[tuple[int, str]]]) -> Document:
     """Bookmarks are the headings, and where there are none the pages are."""
-    pages, entries = [], []
-    start = 0
+    markdown = io.StringIO()
+    anchors = {}
+    entries = []
     for index, text in enumerate(texts):
         name = f"Page {index + 1}"
-        body = with_bookmarks(text, bookmarks.get(index, []))
         mark = f"[{name}]" if bookmarks else f"## {name}"
-        pages.append(f"{mark}\n\n{body or '(no text)'}\n\n")
-        entries.append(Section(name, start, start + len(pages[-1])))
-        start = entries[-1].end
-    anchors = {f"page={number}": entry.start for number, entry in enumerate(entries, 1)}
-    return Document("".join(pages), anchors=anchors, entries=entries)
+        body = with_bookmarks(text, bookmarks.get(index, [])) or "(no text)"
+        start = markdown.tell()
+        markdown.write(f"{mark}\n\n{body}\n\n")
+        anchors[f"page={index + 1}"] = start
+        entries.append(Section(name, start, markdown.tell()))
+    return Document(markdown.getvalue(), anchors=anchors, entries=entries)
 
 
 def pdf_page(download: Download) -> Page:
@@ -4643,7 +4883,8 @@ def notebook_page(download: Download) -> Page:
     notebook = parse_json(download.text())
     try:
         cells = notebook["nbformat"] and notebook["cells"]
-        language = re.sub(r"[^\w+#]", "", notebook["metadata"].get("language_info", {}).get("name", ""))
+        about = notebook["metadata"].get("language_info", {})
+        language = re.sub(r"[^\w+#]", "", about.get("name", ""))
         blocks = [block for cell in cells for block in cell_blocks(cell, language)]
     except (AttributeError, LookupError, TypeError):  # JSON of some other kind
         return text_page(download)
@@ -4652,8 +4893,15 @@ def notebook_page(download: Download) -> Page:
 
 def feed_field(element: Any, *names: str) -> Any:
     """The first of these children that has any text, whatever their namespace, or else an empty element."""
-    children = (child for name in names for child in element.iterfind("{*}" + name))
-    return next(filter(feed_text, children), etree.Element("none"))
+    for name in names:
+        for child in element.iterfind("{*}" + name):
+            if feed_text(child):
+                return child
+    return etree.Element("none")
+
+
+def field_text(element: Any, *names: str) -> str:
+    return feed_text(feed_field(element, *names))
 
 
 def feed_text(element: Any) -> str:
@@ -4670,13 +4918,14 @@ def feed_html(element: Any) -> str:
 
 def feed_entry(entry: Any, url: str) -> str:
     links = entry.xpath("*[local-name()='link'][not(@rel) or @rel='alternate']/@href")
-    link = absolute(url, links[0] if links else feed_text(feed_field(entry, "link")))
-    date = feed_text(feed_field(entry, "pubDate", "published", "updated", "date"))
-    about = join_filled(", ", literal(short_date(date)), link_target(link))
-    html = feed_html(feed_field(entry, "encoded", "content", "description", "summary"))
-    body = convert_html(html, link, full_page=True).markdown
-    title = literal(unescape(feed_text(feed_field(entry, "title"))[:500]))
-    return join_filled("\n\n", f"## {title or '(no title)'}", about, nested(body))
+    link = absolute(url, links[0] if links else field_text(entry, "link"))
+    date = short_date(field_text(entry, "pubDate", "published", "updated", "date"))
+    about = join_filled(", ", literal(date), link_target(link))
+    content = feed_field(entry, "encoded", "content", "description", "summary")
+    body = convert_html(feed_html(content), link, full_page=True).markdown
+    title = unescape(field_text(entry, "title")[:500])
+    heading = f"## {literal(title) or '(no title)'}"
+    return join_filled("\n\n", heading, about, nested(body))
 
 
 def feed_page(download: Download) -> Page:
@@ -4690,7 +4939,7 @@ def feed_page(download: Download) -> Page:
     if len(texts) < len(entries):
         texts.append(f"[Cut: only the first {len(texts):,} of {len(entries):,} entries are here.]")
     document = Document("\n\n".join(texts))
-    facts = Facts(feed_text(feed_field(root, "title", "channel/{*}title")))
+    facts = Facts(field_text(root, "title", "channel/{*}title"))
     return download.page(document, facts, warning=require_legible(download, document))
 
 
@@ -5072,6 +5321,7 @@ class Workers:
 # For later sections: the functions on addresses and URLs, documented_format, Response, Web, Chain.
 # ---------------------------------------------------------------------------------------------------------------------
 
+REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 10
 READS_PER_HOST = 6  # at a time, as browsers do it
 # Ranges that some Python versions call global. IPv6 outside 2000::/3 is refused as well.
@@ -5207,7 +5457,8 @@ class Guard(httpcore.AsyncNetworkBackend):
 
     async def connect_tcp(self, host: str, port: int, *_: Any, **options: Any) -> httpcore.AsyncNetworkStream:
         found = await self.addresses(host)
-        *first, last = dict.fromkeys([found[0], found[-1], *found])  # the two ends are of both IP versions
+        ends = [found[0], found[-1]]  # which are of both IP versions
+        *first, last = dict.fromkeys(ends + found)
         for address in first:
             with suppress(httpcore.ConnectError, httpcore.ConnectTimeout):
                 return await self.config.backend.connect_tcp(address, port, timeout=3)
@@ -5222,12 +5473,15 @@ async def read_body(response: httpcore.Response, headers: httpx.Headers, max_byt
         raise Failure("the server used a compression that was not asked for")
     if number(headers.get("content-length"), 0) > max_bytes:
         raise Failure(too_large)
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if coding in ("gzip", "x-gzip", "deflate") else None
+    inflater = None
+    if coding in ("gzip", "x-gzip", "deflate"):
+        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
     body = io.BytesIO()
     received = 0
     async for chunk in response.aiter_stream():
         received += len(chunk)
-        body.write(inflater.decompress(chunk, max_bytes + 1 - body.tell()) if inflater else chunk)
+        room = max_bytes + 1 - body.tell()
+        body.write(inflater.decompress(chunk, room) if inflater else chunk)
         if max(received, body.tell()) > max_bytes:
             raise Failure(too_large)
     if inflater and received and (not inflater.eof or inflater.unused_data.startswith(b"\x1f\x8b")):
@@ -5377,17 +5631,29 @@ class Chain:
         self.cookies: httpx.Cookies | None = None
         self.redirects = 0
 
-    async def fetch(self) -> Response:
-        """Follows HTTP's redirects. Trust and credentials stay with the first origin."""
-        while True:
-            is_home = (self.url.scheme, self.url.netloc) == (self.first.scheme, self.first.netloc)
-            headers = {name: value for name, value in self.headers.items() if is_home or name != "Authorization"}
-            if self.cookies and (cookie := httpx.Request("GET", self.url, cookies=self.cookies).headers.get("cookie")):
+    @property
+    def is_home(self) -> bool:
+        """Trust and credentials stay with the first origin."""
+        return self.url.scheme == self.first.scheme and self.url.netloc == self.first.netloc
+
+    def next_headers(self) -> dict[str, str]:
+        headers = dict(self.headers)
+        if not self.is_home:
+            headers.pop("Authorization", None)
+        if self.cookies:
+            request = httpx.Request("GET", self.url, cookies=self.cookies)
+            if cookie := request.headers.get("cookie"):
                 headers["Cookie"] = cookie
+        return headers
+
+    async def fetch(self) -> Response:
+        """Follows HTTP's redirects."""
+        while True:
             async with self.web.turn("chain", self.url):
                 self.web.rests.require_none(self.url.netloc.decode())
-                response = await self.web.send(self.url, headers, trusted=self.is_trusted and is_home)
-            if response.status not in (301, 302, 303, 307, 308) or "location" not in response.headers:
+                trusted = self.is_trusted and self.is_home
+                response = await self.web.send(self.url, self.next_headers(), trusted=trusted)
+            if response.status not in REDIRECTS or "location" not in response.headers:
                 return response
             self.redirect(response, response.headers["location"])
 
@@ -5396,12 +5662,10 @@ class Chain:
         if self.redirects > MAX_REDIRECTS:
             raise Failure(f"more than {MAX_REDIRECTS} redirects, probably a loop")
         self.cookies = self.cookies or httpx.Cookies()
-        setting_cookies = [
-            ("set-cookie", value) for value in response.headers.get_list("set-cookie") if value.isascii()
-        ]
-        self.cookies.extract_cookies(
-            httpx.Response(200, headers=setting_cookies, request=httpx.Request("GET", self.url))
-        )
+        values = filter(str.isascii, response.headers.get_list("set-cookie"))
+        headers = [("set-cookie", value) for value in values]
+        request = httpx.Request("GET", self.url)
+        self.cookies.extract_cookies(httpx.Response(200, headers=headers, request=request))
         try:
             self.url = page_url(absolute(str(self.url), location))
         except Failure:
@@ -5473,7 +5737,8 @@ class Results:
     has_pages: bool = True
 
     def failures(self) -> str:
-        return clip(", ".join(f"{name} ({reason})" for name, reason in self.failed.items()), 400)
+        failures = starmap("{} ({})".format, self.failed.items())
+        return clip(", ".join(failures), 400)
 
     def memory(self) -> int:
         """Nothing, and so not to be cached, if engines failed and left no hit."""
@@ -5522,8 +5787,11 @@ def image_detail(value: Json) -> str:
 
 def code_detail(pieces: Json) -> str:
     """JSON has numbered lines, and the HTML page highlighted pieces of text."""
-    code = "".join(piece if isinstance(piece, str) else f"{piece[1]}\n" for piece in pieces)
-    return "\n".join(clip(line.rstrip(), 120) for line in code.splitlines()[:CODE_LINES])
+    code = ""
+    for piece in pieces:
+        code += piece if isinstance(piece, str) else f"{piece[1]}\n"
+    lines = code.splitlines()[:CODE_LINES]
+    return "\n".join(clip(line.rstrip(), 120) for line in lines)
 
 
 # What makes a news item, an image, a video, a paper, a place or a package useful: SearXNG's name, ours, and its text.
@@ -5547,14 +5815,18 @@ DETAILS = (
 
 
 def hit_details(result: Json) -> dict[str, str]:
-    details = {name: write(result[key]) for key, name, write in DETAILS if result.get(key)}
+    details = {}
+    for key, name, write in DETAILS:
+        if result.get(key) and (text := write(result[key])):
+            details[name] = text
     if "images" not in f"{result.get('template')} {result.get('category')}":
         details.pop("image", None)  # it is only a thumbnail
-    return {name: text for name, text in details.items() if text}
+    return details
 
 
 def parse_hit(result: Json) -> Hit:
     score = result.get("score")
+    has_score = isinstance(score, int | float) and abs(score) < 1e9
     engines = as_list(result.get("engines") or result.get("engine"))
     pairs = dict(result.get("kvmap") or ())
     snippet = plain(result.get("content")) or pairs_text(pairs.items())
@@ -5563,25 +5835,32 @@ def parse_hit(result: Json) -> Hit:
         url=result_url(result.get("url")),
         snippet=clip(snippet, 500),
         engines=tuple(clip(plain(name), 40) for name in engines),
-        score=round(score, 2) if isinstance(score, int | float) and abs(score) < 1e9 else None,
+        score=round(score, 2) if has_score else None,
         details=hit_details(result),
     )
 
 
 def forecast_text(forecast: Json) -> str:
-    return join_filled(" ", plain(forecast.get("datetime"))[:16], plain(forecast["summary"]))
+    minute = plain(forecast.get("datetime"))[:16]
+    return join_filled(" ", minute, plain(forecast["summary"]))
+
+
+def translation_text(translation: Json) -> str:
+    definitions = plain(translation.get("definitions"))
+    return join_filled(": ", plain(translation["text"]), definitions)
 
 
 def answer_text(answer: Json) -> str:
     if not isinstance(answer, dict):
         return clip(plain(answer), 500)
     parts = [plain(answer.get("answer"))]
-    for each in as_list(answer.get("translations")):
-        parts.append(join_filled(": ", plain(each["text"]), plain(each.get("definitions"))))
+    parts += map(translation_text, as_list(answer.get("translations")))
     forecasts = as_list(answer.get("forecasts"))
     step = math.ceil(len(forecasts) / FORECASTS) or 1
-    parts += map(forecast_text, as_list(answer.get("current")) + forecasts[::step])
-    return join_filled(" ", clip(join_filled("; ", *parts), 600), result_url(answer.get("url")))
+    weather = as_list(answer.get("current")) + forecasts[::step]
+    parts += map(forecast_text, weather)
+    text = clip(join_filled("; ", *parts), 600)
+    return join_filled(" ", text, result_url(answer.get("url")))
 
 
 def infobox_text(box: Json) -> str:
@@ -5643,8 +5922,10 @@ def is_on_site(url: str, site: str) -> bool:
     site_host, site_path, _ = split_url(site.rstrip(",."))
     if ":" not in site_host:
         host = host.partition(":")[0]
+    if not f".{host}".endswith(f".{site_host}"):
+        return False
     prefix = site_path.partition("*")[0].lower()
-    return f".{host}".endswith(f".{site_host}") and path.lower().startswith(prefix)
+    return path.lower().startswith(prefix)
 
 
 def is_wanted(hit: Hit, sites: list[tuple[str, str]]) -> bool:
@@ -5665,7 +5946,8 @@ def fused(rankings: Iterable[list[Hit]]) -> list[Hit]:
             places.setdefault(hit.identity, len(places))
             first = hits.setdefault(hit.identity, hit)
             if first is not hit:
-                hits[hit.identity] = replace(first, engines=tuple(dict.fromkeys(first.engines + hit.engines)))
+                engines = dict.fromkeys(first.engines + hit.engines)
+                hits[hit.identity] = replace(first, engines=tuple(engines))
         for identity, place in places.items():
             votes[identity] += 1 / (RANK_DAMPING + place)
     return [hits[identity] for identity in sorted(hits, key=votes.__getitem__, reverse=True)]
@@ -5762,6 +6044,9 @@ class Catalog:
     engines: Sequence[Engine] = ()
     categories: Sequence[str] = ()
 
+    def memory(self) -> int:
+        return 1000 + 500 * len(self.engines)
+
     def checked(self, request: SearchRequest) -> SearchRequest:
         if not self.engines:
             return request
@@ -5821,7 +6106,8 @@ def skipping_notes(chosen: list[Engine], request: SearchRequest) -> Iterator[str
     for name in ("time_range", "page"):
         if skipped := [engine.name for engine in chosen if lacking_feature(engine, request) == name]:
             which = "None of the engines supports" if len(skipped) == len(chosen) else "Some engines don't support"
-            yield f"{which} {name}, so SearXNG skipped {clip(', '.join(skipped), 150)}."
+            listed = clip(", ".join(skipped), 150)
+            yield f"{which} {name}, so SearXNG skipped {listed}."
 
 
 def is_outage(results: Results, asked: list[Engine]) -> bool:
@@ -5892,7 +6178,8 @@ class Instance:
             if request.engines or request.categories:
                 request = (await self.catalog()).checked(request)
             results = await self.ask(request)
-            if not results.hits and any(each.kind == "answers" for each in results.extras):
+            is_answered = any(each.kind == "answers" for each in results.extras)
+            if is_answered and not results.hits:
                 results = await self.past_answerers(request, results)
         return judged(results, request, await self.catalog())
 
@@ -5914,7 +6201,7 @@ class Instance:
             return Catalog()
 
         with suppress(Failure):
-            return await self.cache.get(self.name, fetch, lambda catalog: 1000 + 500 * len(catalog.engines))
+            return await self.cache.get(self.name, fetch, Catalog.memory)
         return Catalog()
 
     async def ask(self, request: SearchRequest) -> Results:
@@ -5936,7 +6223,8 @@ class Instance:
     async def send(self, form: dict[str, str]) -> Response:
         encoded = urlencode(form)
         if len(encoded) < MAX_GET_BYTES:
-            return await self.web.send(httpx.URL(f"{self.url}search?{encoded}"), self.headers)
+            url = httpx.URL(f"{self.url}search?{encoded}")
+            return await self.web.send(url, self.headers)
         headers = self.headers | {"Content-Type": "application/x-www-form-urlencoded"}
         return await self.web.send(self.url.join("search"), headers, encoded.encode())
 
@@ -6235,13 +6523,15 @@ class Errand:
     async def get(self, url: str, headers: Mapping[str, str], forbidden: type[Failure] = Unavailable) -> Response:
         """From a site's API, whose trouble is with us and not with one page. `forbidden` is what its 403 means."""
         response = await Chain(self.web, url, headers, trusted=True).fetch()
+        status = response.status
         reset = response.headers.get("x-ratelimit-reset", "")
-        if response.status in (403, 429) and response.headers.get("x-ratelimit-remaining") == "0" and reset.isdecimal():
+        is_spent = response.headers.get("x-ratelimit-remaining") == "0"
+        if status in (403, 429) and is_spent and reset.isdecimal():
             raise Unavailable(f"out of quota ({response.status_line})", float(reset) - time.time())
-        is_throttled = response.status == 429 or (response.status == 403 and "retry-after" in response.headers)
-        if is_throttled or response.status == 401 or response.status >= 500:
+        is_throttled = status == 403 and "retry-after" in response.headers
+        if is_throttled or status in (401, 429) or status >= 500:
             raise Unavailable(response.status_line, response.wait_seconds(60))
-        if response.status == 403:
+        if status == 403:
             raise forbidden(response.status_line)
         return response
 
@@ -6287,22 +6577,31 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 def github_author(item: Json) -> tuple[str, str]:
     user = item.get("user") or {"login": "a deleted user"}
-    return plain(user["login"]), plain(item.get("created_at") or item.get("submitted_at"))
+    date = item.get("created_at") or item.get("submitted_at")
+    return plain(user["login"]), plain(date)
+
+
+def reviewed_lines(comment: Json) -> str:
+    """Where a comment on a diff stands. The first of a thread shows the lines that it is about."""
+    if not comment.get("path"):
+        return ""
+    line = plain(comment.get("line"))
+    place = join_filled(" line ", literal(comment["path"]), line)
+    hunk = comment.get("diff_hunk")
+    if not hunk or comment.get("in_reply_to_id"):
+        return f", on {place}"
+    last_lines = "\n".join(hunk.splitlines()[-4:])
+    return f", on {place}\n\n{fenced(last_lines, 'diff')}"
 
 
 def github_comment(comment: Json) -> Post:
     name, date = github_author(comment)
     about = f"by {literal(name)}, {short_date(date)}"
-    state = plain(comment.get("state")).lower().replace("_", " ")
-    head = f"## Review {about} ({state})" if state else f"## Comment {about}"
-    if path := comment.get("path"):
-        line = plain(comment.get("line"))
-        head += ", on " + join_filled(" line ", literal(path), line)
-    if comment.get("diff_hunk") and not comment.get("in_reply_to_id"):
-        last_lines = comment["diff_hunk"].splitlines()[-4:]
-        head += "\n\n" + fenced("\n".join(last_lines), "diff")
+    head = f"## Comment {about}"
+    if state := plain(comment.get("state")):
+        head = f"## Review {about} ({state.lower().replace('_', ' ')})"
     _, _, anchor = plain(comment.get("html_url")).partition("#")
-    return Post(anchor, head, comment.get("body") or "")
+    return Post(anchor, head + reviewed_lines(comment), comment.get("body") or "")
 
 
 def says_something(comment: Json) -> bool:
@@ -6322,23 +6621,24 @@ def github_thread(issue: Json, comments: list[Json], *, is_cut: bool) -> Thread:
     facts = Facts(plain(issue["title"]), name, short_date(date))
     about = f"{github_status(issue)}; by {name}"
     if labels := issue.get("labels"):
-        about += "; labels: " + plain([each["name"] if isinstance(each, dict) else each for each in labels])
+        names = [each["name"] if isinstance(each, dict) else each for each in labels]
+        about += f"; labels: {plain(names)}"
     head = f"# {literal(facts.title)}\n\n{literal(about)}"
     if is_cut:
         head += f"\n\n[This thread is cut: only the first {MAX_API_PAGES * 100} comments of each kind are here.]"
     comments.sort(key=lambda comment: github_author(comment)[1])
-    posts = [Post(f"issue-{issue.get('id')}", head, issue.get("body") or "")]
-    posts += map(github_comment, filter(says_something, comments))
-    return Thread(issue["html_url"], "github", facts, posts)
+    anchor = f"issue-{issue.get('id')}"
+    opening = Post(anchor, head, issue.get("body") or "")
+    replies = map(github_comment, filter(says_something, comments))
+    return Thread(issue["html_url"], "github", facts, [opening, *replies])
 
 
 async def ask_github(errand: Errand, path: str, media_type: str = "github+json") -> Response:
     headers = {"Accept": f"application/vnd.{media_type}", "X-GitHub-Api-Version": "2022-11-28"}
     if errand.config.github_token:
         headers["Authorization"] = f"Bearer {errand.config.github_token}"
-    return await errand.get(
-        f"{errand.config.github_api_url}/repos/{path}", headers, forbidden=Failure
-    )  # one repository's
+    url = f"{errand.config.github_api_url}/repos/{path}"
+    return await errand.get(url, headers, forbidden=Failure)  # its 403 is about one repository
 
 
 async def read_github_issue(errand: Errand, repository: str, issue_id: str) -> Page:
@@ -6376,31 +6676,42 @@ async def read_github_readme(errand: Errand, repository: str) -> Page:
     return await errand.workers.convert(response.download(f"https://github.com/{repository}", "github"), readme_page)
 
 
+async def private_github_file(errand: Errand, repository: str, path: str) -> Response | None:
+    """The path begins with a branch, whose name may hold slashes too."""
+    for slash in islice(re.finditer("/", path), 3):
+        branch = quote(unquote(path[: slash.start()]))
+        contents = f"{repository}/contents/{path[slash.end() :]}?ref={branch}"
+        with suppress(Unavailable):  # the API's trouble must not rest the host of public files
+            response = await ask_github(errand, contents, "github.raw+json")
+            if response.status != 404:
+                return response
+    return None
+
+
 async def read_github_file(errand: Errand, repository: str, path: str) -> Page:
     config = errand.config
-    response = await errand.get(f"{config.github_raw_url}/{repository}/{path}", {}, forbidden=Failure)
-    for slash in islice(re.finditer("/", path), 3):  # the name of a branch may hold slashes too
-        if response.status == 404 and config.github_token:  # which is what a private file gives
-            branch = quote(unquote(path[: slash.start()]))
-            contents = f"{repository}/contents/{path[slash.end() :]}?ref={branch}"
-            with suppress(Unavailable):  # the API's trouble must not rest the host of public files
-                response = await ask_github(errand, contents, "github.raw+json")
+    file = f"{repository}/{path}"
+    response = await errand.get(f"{config.github_raw_url}/{file}", {}, forbidden=Failure)
+    if response.status == 404 and config.github_token:
+        response = await private_github_file(errand, repository, path) or response
     if response.body.startswith(LFS_POINTER):
-        response = await errand.get(f"{config.github_media_url}/{repository}/{path}", {}, forbidden=Failure)
+        response = await errand.get(f"{config.github_media_url}/{file}", {}, forbidden=Failure)
         if response.status != 200:
             raise Conclusive(f"the file is in Git LFS, which answered {response.status_line}; clone the repository")
     url = f"https://github.com/{repository}/blob/{path}"
-    return await errand.workers.convert(
-        Download(url, "github", "text/plain", require_ok(response).body, errand.full_page)
-    )
+    body = require_ok(response).body
+    download = Download(url, "github", "text/plain", body, errand.full_page)
+    return await errand.workers.convert(download)
 
 
 # --- Stack Exchange ---
 
 
 def post_author(post: Json) -> tuple[str, str]:
-    name = unescape((post.get("owner") or {}).get("display_name") or "a deleted user")
-    return name, datetime.fromtimestamp(post.get("creation_date", 0), UTC).date().isoformat()
+    owner = post.get("owner") or {}
+    name = unescape(owner.get("display_name") or "a deleted user")
+    created = datetime.fromtimestamp(post.get("creation_date", 0), UTC)
+    return name, created.date().isoformat()
 
 
 def answer_post(answer: Json, site: str, linked: str | None) -> Post:
@@ -6416,7 +6727,8 @@ def answer_post(answer: Json, site: str, linked: str | None) -> Post:
 def question_thread(question: Json, answers: list[Post], *, is_cut: bool) -> Thread:
     facts = Facts(unescape(question["title"]), *post_author(question))
     tags = f"tags: {plain(question.get('tags'))}"
-    about = join_filled("; ", f"Score {question['score']}", tags, plain(question.get("content_license")))
+    licence = plain(question.get("content_license"))
+    about = join_filled("; ", f"Score {question['score']}", tags, licence)
     head = f"# {literal(facts.title)}\n\n{literal(about)}"
     posts = [Post("question", head, question["body"]), *answers]
     if is_cut:
@@ -6428,7 +6740,8 @@ def question_thread(question: Json, answers: list[Post], *, is_cut: bool) -> Thr
 
 async def ask_stack_exchange(errand: Errand, path: str, site: str, options: str = "") -> Json:
     query = f"site={site}&filter=withbody{options}"
-    response = await errand.get(f"{errand.config.stack_exchange_url}/{path}?{query}", {})
+    url = f"{errand.config.stack_exchange_url}/{path}?{query}"
+    response = await errand.get(url, {})
     if response.status != 400:  # which its own errors come under
         require_ok(response)
     reply = response.json()
@@ -6443,21 +6756,35 @@ async def ask_stack_exchange(errand: Errand, path: str, site: str, options: str 
     return reply
 
 
-async def read_question(errand: Errand, site: str, answer_id: str | None, question_id: str | None = None) -> Page:
-    ask = partial(ask_stack_exchange, errand, site=site)
+async def answers_to(errand: Errand, site: str, question_id: str) -> tuple[list[Json], bool]:
+    """The accepted one first and then by votes, and whether there are more."""
     answers = []
+    for page in range(1, MAX_API_PAGES + 1):
+        options = f"&sort=votes&order=desc&pagesize=100&page={page}"
+        reply = await ask_stack_exchange(errand, f"questions/{question_id}/answers", site, options)
+        answers += reply["items"]
+        if not reply.get("has_more") or reply.get("backoff"):
+            break
+    answers.sort(key=lambda answer: (not answer.get("is_accepted"), -answer["score"]))
+    return answers, bool(reply.get("has_more"))
+
+
+async def read_question(errand: Errand, site: str, answer_id: str | None, question_id: str = "") -> Page:
+    async def item_at(path: str) -> Json:
+        reply = await ask_stack_exchange(errand, path, site)
+        return reply["items"][0]
+
+    answers: list[Json] = []
+    is_cut = False
     with documented_format("Stack Exchange"):
-        question_id = question_id or (await ask(f"answers/{answer_id}"))["items"][0]["question_id"]
-        question = (await ask(f"questions/{question_id}"))["items"][0]
-        reply = {"has_more": question.get("answer_count", 1)}
-        for page in range(1, MAX_API_PAGES + 1):
-            if reply.get("has_more") and not reply.get("backoff"):
-                options = f"&sort=votes&order=desc&pagesize=100&page={page}"
-                reply = await ask(f"questions/{question_id}/answers", options=options)
-                answers += reply["items"]
-        answers.sort(key=lambda answer: (not answer.get("is_accepted"), -answer["score"]))
+        if not question_id:
+            answer = await item_at(f"answers/{answer_id}")
+            question_id = answer["question_id"]
+        question = await item_at(f"questions/{question_id}")
+        if question.get("answer_count", 1):
+            answers, is_cut = await answers_to(errand, site, question_id)
         posts = [answer_post(answer, site, answer_id) for answer in answers]
-        thread = question_thread(question, posts, is_cut=bool(reply.get("has_more")))
+        thread = question_thread(question, posts, is_cut=is_cut)
     return await thread.convert(errand.workers)
 
 
@@ -6544,6 +6871,7 @@ READER_OUTAGES = {
     429: ("out of quota", 600),
     503: ("it is down", 60),
 }
+TARGET_TROUBLE = re.compile(r"^(?:Target URL returned error|.*CAPTCHA).*", re.M)  # the reader still answers 200
 
 
 def can_convert(path: str) -> bool:
@@ -6560,19 +6888,32 @@ def outside_page(download: Download) -> Page:
     with documented_format(download.reader):
         reply = parse_json(download.text())
         data = reply.get("data") or reply
-        # A failing target still gives 200.
-        trouble = re.search(r"^(?:Target URL returned error|.*CAPTCHA).*", data.get("warning") or "", re.M)
-        if trouble or reply.get("success") is False:
-            raise Failure(clip(plain(trouble[0] if trouble else reply.get("error")), 120))
+        if trouble := TARGET_TROUBLE.search(data.get("warning") or ""):
+            raise Failure(clip(plain(trouble[0]), 120))
+        if reply.get("success") is False:
+            raise Failure(clip(plain(reply.get("error")), 120))
         content = data.get("content") or ""
     title = unescape(plain(data.get("title"))[:500]).removeprefix("Converted Content")
     date = plain(data.get("publishedTime"))
     if date.endswith(" GMT"):  # in HTTP's format, it is the Last-Modified header
         date = ""
-    if result_url(data.get("url")).startswith("http"):
-        download = replace(download, url=without_login(result_url(data["url"])))
+    url = result_url(data.get("url"))
+    if url.startswith("http"):
+        download = replace(download, url=without_login(url))
     facts = Facts(title, published=short_date(date))
     return tidied_page(download, str(content), facts, has_json_ld=download.reader != "jina")
+
+
+def reader_failure(response: Response) -> Failure:
+    if response.status in READER_OUTAGES:
+        cause, rest_seconds = READER_OUTAGES[response.status]
+        return Unavailable(f"{cause} ({response.status_line})", response.wait_seconds(rest_seconds))
+    reply = response.json()
+    cause = ""
+    if isinstance(reply, dict):
+        cause = plain(reply.get("error") or reply.get("message"))
+    kind = Refused if response.status == 403 or response.status >= 500 else Failure
+    return kind(join_filled(", ", response.status_line, clip(cause, 120)))
 
 
 async def ask_reader(
@@ -6583,15 +6924,10 @@ async def ask_reader(
     body = json.dumps({"url": without_tracking(errand.url), **options}).encode()
     async with errand.web.turn(name, errand.url):
         response = await errand.web.send(service, headers, body)
-    if response.status in READER_OUTAGES:
-        cause, rest_seconds = READER_OUTAGES[response.status]
-        raise Unavailable(f"{cause} ({response.status_line})", response.wait_seconds(rest_seconds))
     if response.status != 200:
-        reply = response.json()
-        cause = plain(reply.get("error") or reply.get("message")) if isinstance(reply, dict) else ""
-        kind = Refused if response.status == 403 or response.status >= 500 else Failure
-        raise kind(join_filled(", ", response.status_line, clip(cause, 120)))
-    return await errand.workers.convert(response.download(str(errand.url), name), outside_page)
+        raise reader_failure(response)
+    download = response.download(str(errand.url), name)
+    return await errand.workers.convert(download, outside_page)
 
 
 async def read_by_markdown_new(errand: Errand) -> Page:
@@ -6813,8 +7149,10 @@ class Reader:
             errand = replace(errand, wants="pages")
         elif (request.section or request.fragment) and not request.full_page:
             errand = replace(errand, wants="ids")
-        race = partial(self.race, errand, request)
-        page = await self.cached(errand, request) or await self.cache.get(page_key(errand), race, Page.memory)
+        page = await self.cached(errand, request)
+        if not page:
+            race = partial(self.race, errand, request)
+            page = await self.cache.get(page_key(errand), race, Page.memory)
         if unquote(request.fragment) in page.omitted and not request.full_page:
             return await self.read(replace(request, full_page=True))
         return page
@@ -6919,24 +7257,32 @@ def may_be_shell(page: Page, request: ReadRequest, doubted: list[Page]) -> bool:
     return size < DOUBTED_PROSE_CHARS and not is_elsewhere and not has_place(page.document, request)
 
 
-def verdict(outcomes: dict[Source, Page | Failure], doubted: list[Page], withheld: str, limit: float) -> Page:
-    for page in successes(outcomes).values():
-        return page
-    is_settled = any(isinstance(outcome, Conclusive) for outcome in outcomes.values())
+def reasons_for(outcomes: dict[Source, Page | Failure], limit: float, *, is_settled: bool) -> dict[str, str]:
+    """Why each source failed. One that was stopped because another had settled the matter has no reason."""
     reasons = {}
     for source, outcome in outcomes.items():
         if not isinstance(outcome, Unfinished):
             reasons[source.name] = str(outcome)
         elif not is_settled:
             reasons[source.name] = f"no answer within {limit:g} s (SEARXNG_MCP_READ_TIMEOUT_SECONDS)"
+    return reasons
+
+
+def verdict(outcomes: dict[Source, Page | Failure], doubted: list[Page], withheld: str, limit: float) -> Page:
+    for page in successes(outcomes).values():
+        return page
+    is_settled = any(isinstance(outcome, Conclusive) for outcome in outcomes.values())
+    reasons = reasons_for(outcomes, limit, is_settled=is_settled)
     readable = [page for page in doubted if not RAW_BYTES.match(page.document.text)]
-    if readable and not is_settled:
-        page = max(readable, key=lambda each: len(each.document.text))
-        if not page.doubt:  # it is the site's own
-            return page
-        told = f" When we asked, {reasons['local']}." if "local" in reasons else ""
-        return replace(page, warning=f"This may not be the real page, as {page.doubt}.{told}")
-    raise Failure(join_filled("; ", pairs_text(reasons.items()), withheld))
+    if is_settled or not readable:
+        raise Failure(join_filled("; ", pairs_text(reasons.items()), withheld))
+    page = max(readable, key=lambda each: len(each.document.text))
+    if not page.doubt:  # it is the site's own
+        return page
+    warning = f"This may not be the real page, as {page.doubt}."
+    if "local" in reasons:
+        warning += f" When we asked, {reasons['local']}."
+    return replace(page, warning=warning)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -6982,15 +7328,20 @@ class MarkdownFormat:
 
     def hit(self, position: int, hit: Hit) -> str:
         details = dict(hit.details)
-        content, error, code, date = (details.pop(name, "") for name in ("content", "error", "code", "published"))
+        content = details.pop("content", "")
+        error = details.pop("error", "")
+        code = details.pop("code", "")
+        date = details.pop("published", "")
+        engines = clip(", ".join(hit.engines), 40)
         score = "" if hit.score is None else f"score {hit.score:g}"
-        facts = join_filled("; ", date, clip(", ".join(hit.engines), 40), score)
+        facts = join_filled("; ", date, engines, score)
         title = f"{position}. {literal(hit.title) or '(no title)'}"
         room = max(80, HIT_CHARS - len(title + hit.url + facts))
+        snippet = literal(clip(hit.snippet, room))
         lines = [
             title,
             hit.url,
-            re.sub(r"^\[", r"\\[", literal(clip(hit.snippet, room))),  # or it could pass for a note
+            re.sub(r"^\[", r"\\[", snippet),  # or it could pass for a note
             code and fenced(code),
             facts and f"({escape_inline(facts)})",
             "; ".join(starmap(detail_text, details.items())),
@@ -6999,7 +7350,9 @@ class MarkdownFormat:
         return join_filled("\n\n", join_filled("\n", *lines), content)
 
     def reply(self, extras: Mapping[str, list[str]], hits: list[str], notes: list[str]) -> str:
-        lines = [f"{EXTRA_LABELS[kind]}: {' | '.join(texts)}" for kind, texts in extras.items()]
+        lines = []
+        for kind, texts in extras.items():
+            lines.append(f"{EXTRA_LABELS[kind]}: {' | '.join(texts)}")
         top = escape_inline("\n".join(lines))
         return with_notes(join_filled("\n\n", top, *hits), notes)
 
@@ -7068,11 +7421,14 @@ class Listing:
         return fitting(clipped, share, self.form.size)
 
     def extras(self) -> dict[str, list[str]]:
-        share = self.request.max_chars // 4
-        clipped = [replace(extra, text=clip(extra.text, share // 2)) for extra in self.results.extras]
+        room = self.request.max_chars // 4
+        most = room // 2
         extras = defaultdict(list)
-        for extra in fitting(clipped, share, lambda extra: self.form.size(f"{extra.kind}: {extra.text}")):
-            extras[extra.kind].append(extra.text)
+        for extra in self.results.extras:
+            text = clip(extra.text, most)
+            room -= self.form.size(f"{extra.kind}: {text}")
+            if room >= 0:
+                extras[extra.kind].append(text)
         return extras
 
     def hit(self, at: int, snippet_chars: int, passages: str = NO_PASSAGE) -> str:
@@ -7082,8 +7438,11 @@ class Listing:
         outcome = self.outcomes.get(at)
         if isinstance(outcome, Page):
             about = f"Read by {outcome.reader}, {len(outcome.document.text):,} characters"
-            label = join_filled("; ", about, outcome.warning) + ("" if passages else NO_PASSAGE)
-            details["content"] = join_filled("\n", f"[{label}]", passages and self.form.frame.format(passages))
+            label = join_filled("; ", about, outcome.warning)
+            if passages:
+                details["content"] = f"[{label}]\n{self.form.frame.format(passages)}"
+            else:
+                details["content"] = f"[{label}{NO_PASSAGE}]"
         elif outcome:
             details["error"] = clip(one_line(str(outcome)), 150)
         hit = replace(hit, snippet=clip(hit.snippet, snippet_chars), details=details)
@@ -7115,14 +7474,16 @@ class Listing:
         return hits
 
     def text(self, remarks: list[str]) -> str:
+        request = self.request
         needed = max(successes(self.outcomes), default=0) + 1  # the hits down to the last that was read
-        wanted = min(max(self.request.max_results, needed), len(self.results.hits))
-        paging = partial(paging_note, wanted=wanted, results=self.results, page=self.request.page)
+        wanted = max(request.max_results, needed)
+        wanted = min(wanted, len(self.results.hits))
+        paging = partial(paging_note, wanted=wanted, results=self.results, page=request.page)
         extras = self.extras()
         notes = self.notes(remarks)
         longest_paging = max(paging(wanted - 1), paging(wanted), key=len)
         fixed = self.form.reply(extras, [], [longest_paging, *notes])
-        hits = self.hits(wanted, needed, self.request.max_chars - len(fixed))
+        hits = self.hits(wanted, needed, request.max_chars - len(fixed))
         return self.form.reply(extras, hits, [paging(len(hits)), *notes])
 
 
@@ -7233,7 +7594,8 @@ class App:
             raise Failure(could_not_read(request.url, page, request.max_chars))
         budget = request.max_chars - len(with_notes(" ", notes)) + 1
         show = partial(show_page, page, request, budget)
-        text = show() if len(page.document.text) < SHORT_PAGE_CHARS else await self.workers.in_thread(show)
+        is_short = len(page.document.text) < SHORT_PAGE_CHARS
+        text = show() if is_short else await self.workers.in_thread(show)
         return Reply(with_notes(text, notes), (page.reader,))
 
     async def read_urls(self, request: BatchRequest, notes: list[str], progress: Progress) -> Reply:
@@ -7250,8 +7612,11 @@ def readers_of(outcomes: Mapping[K, Page | Failure]) -> tuple[str, ...]:
 
 def is_unset(name: str, value: Json) -> bool:
     """Models say so in many ways, but "None" is also a thing to look for."""
-    blanks = ("",) if name in ("query", "find", "section") else ("", "null", "none")
-    return value.strip().lower() in blanks if isinstance(value, str) else value in (None, [])
+    if not isinstance(value, str):
+        return value in (None, [])
+    if name in ("query", "find", "section"):
+        return not value.strip()
+    return value.strip().lower() in ("", "null", "none")
 
 
 @dataclass(frozen=True)
@@ -7280,31 +7645,42 @@ class Tool:
         hints = get_type_hints(self.kind, include_extras=True)
         return {name: get_args(hints[name])[1] for name in self.signature.parameters}
 
+    def parameter_schema(self, name: str) -> Json:
+        parameter = self.parameters[name]
+        annotation = self.signature.parameters[name].annotation
+        schema: Json = {"type": JSON_TYPES[annotation]}
+        if name in self.defaults:
+            schema["description"] = f"Default {self.defaults[name]}"
+        elif parameter.about:
+            schema["description"] = parameter.about
+        if parameter.choices:
+            schema["enum"] = list(parameter.choices)
+        if schema["type"] == "array":
+            schema["items"] = {"type": "string"}
+        return schema
+
     def schema(self, max_chars: int) -> Json:
-        properties: dict[str, Json] = {}
-        for name, parameter in self.parameters.items():
-            kind = JSON_TYPES[self.signature.parameters[name].annotation]
-            about = f"Default {self.defaults[name]}" if name in self.defaults else parameter.about
-            items = {"type": "string"} if kind == "array" else None
-            schema = {"type": kind, "description": about, "enum": list(parameter.choices), "items": items}
-            properties[name] = {key: value for key, value in schema.items() if value}
+        properties = {name: self.parameter_schema(name) for name in self.parameters}
         properties["max_chars"]["description"] += f"; default {max_chars}"
         return {"type": "object", "properties": properties, "required": list(properties)[:1]}
+
+    def own_name(self, key: str) -> str:
+        name = CAMEL_HUMP.sub("_", key).replace("-", "_").lower()
+        return name if name in self.parameters else ALIASES.get(name, name)
 
     def parse(self, given: Mapping[str, Json], max_chars: int) -> tuple[Any, list[str]]:
         """The request, and a note on any arguments that are unknown."""
         values = {"max_chars": max_chars, **self.defaults}
         unknown = []
         for key in sorted(given, key=self.parameters.__contains__):  # our own names come last, and win
-            name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower()
-            if name not in self.parameters:
-                name = ALIASES.get(name, name)
-            if is_unset(name, given[key]):
+            name = self.own_name(key)
+            value = given[key]
+            if is_unset(name, value):
                 continue
             if name in self.parameters:
-                values[name] = parse_value(short_text(key), self.parameters[name].parse, given[key])
+                values[name] = parse_value(short_text(key), self.parameters[name].parse, value)
             elif name == "include_content" and "read_top" in self.parameters:
-                values["read_top"] = MAX_READ_TOP if parse_value(key, boolean, given[key]) else 0
+                values["read_top"] = MAX_READ_TOP if parse_value(key, boolean, value) else 0
             else:
                 unknown.append(plain(key))
         notes = [f"Ignored unknown arguments: {clip(', '.join(unknown), 60)}."] if unknown else []
@@ -7339,6 +7715,9 @@ TOOLS = {
 # --- For Python ---
 
 
+Method = Callable[Concatenate["Tools", P], Coroutine[Any, Any, str]]
+
+
 def describe(function: Any, name: str, *first: inspect.Parameter) -> None:
     """Give a function the name, signature and docstring of a tool, which is where agent frameworks look."""
     tool = TOOLS[name]
@@ -7350,13 +7729,14 @@ def describe(function: Any, name: str, *first: inspect.Parameter) -> None:
     function.__annotations__ = {each.name: each.annotation for each in parameters} | {"return": str}
 
 
-def as_method(name: str, _request: Callable[P, object]) -> Callable[Concatenate[Tools, P], Coroutine[Any, Any, str]]:
+def as_method(name: str, _request: Callable[P, object]) -> Method[P]:
     """The request's class is passed so that type checkers see its parameters."""
     signature = TOOLS[name].signature
+    defaults = {key: each.default for key, each in signature.parameters.items()}
 
     async def method(self: Tools, /, *args: P.args, **kwargs: P.kwargs) -> str:
         arguments = signature.bind(*args, **kwargs).arguments
-        given = {key: value for key, value in arguments.items() if value != signature.parameters[key].default}
+        given = {key: value for key, value in arguments.items() if value != defaults[key]}
         return (await self._app.call(TOOLS[name], given)).text
 
     describe(method, name, inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY))
@@ -7391,7 +7771,7 @@ def background_tools(config: Config, _process_id: int) -> tuple[Tools, asyncio.A
     return Tools(config), loop
 
 
-def as_function(method: Callable[Concatenate[Tools, P], Coroutine[Any, Any, str]]) -> Callable[P, str]:
+def as_function(method: Method[P]) -> Callable[P, str]:
     def function(*args: P.args, **kwargs: P.kwargs) -> str:
         with BACKGROUND_LOCK:
             tools, loop = background_tools(read_settings(Config, os.environ), os.getpid())
@@ -7509,10 +7889,12 @@ def refusal(http: HttpConfig, headers: Mapping[str, str]) -> tuple[int, str] | N
     """Why a request may not reach /mcp. The Host and Origin checks keep web pages from using a local server."""
     is_local = is_loopback(http.host)
     host = host_name(headers.get("host", ""))
-    if (is_local or http.allowed_hosts) and not is_loopback(host) and host not in map(host_name, http.allowed_hosts):
+    is_known_host = is_loopback(host) or host in map(host_name, http.allowed_hosts)
+    if (is_local or http.allowed_hosts) and not is_known_host:
         return 421, "Add this Host to SEARXNG_MCP_ALLOWED_HOSTS."
     page = headers.get("origin", "").lower()
-    if page and page not in http.allowed_origins and not (is_local and is_loopback(host_name(page))):
+    is_local_page = is_local and is_loopback(host_name(page))
+    if page and page not in http.allowed_origins and not is_local_page:
         return 403, "Add this Origin to SEARXNG_MCP_ALLOWED_ORIGINS."
     scheme, _, token = headers.get("authorization", "").partition(" ")
     is_right = hmac.compare_digest(token.strip().encode(), http.token.encode())
@@ -7612,7 +7994,8 @@ async def check_instance(app: App, instance: Instance) -> str:
     catalog = await instance.catalog()
     if catalog.engines:
         lines.append(f"Categories: {', '.join(catalog.categories)}")
-        lines.append(f"Engines: {', '.join(engine.name for engine in catalog.engines if engine.is_enabled)}")
+        enabled = (engine.name for engine in catalog.engines if engine.is_enabled)
+        lines.append(f"Engines: {', '.join(enabled)}")
     return "\n".join(lines)
 
 
@@ -7666,7 +8049,9 @@ def settings_help() -> Iterator[str]:
     for row in (*fields(Config), *fields(HttpConfig)):
         if row.metadata:
             name, *_ = row.metadata["names"]
-            default = ",".join(map(str, row.default)) if isinstance(row.default, tuple) else row.default
+            default = row.default
+            if isinstance(default, tuple):
+                default = ",".join(map(str, default))
             line = f"  {name:<34}{row.metadata['about']}"
             yield f"{line} ({default})" if default else line
 

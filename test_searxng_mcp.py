@@ -981,7 +981,7 @@ ENTRIES = {
 def test_entry_spans_a_term_and_its_definition(name):
     html, entries = ENTRIES[name]
     page = convert(html)
-    assert {entry.term: page.markdown[entry.start : entry.end] for entry in page.entries} == entries
+    assert {entry.title: page.markdown[entry.start : entry.end] for entry in page.entries} == entries
 
 
 def nested_places(rng, numbers, depth=0):
@@ -1010,7 +1010,7 @@ def test_anchors_and_entries_fall_on_their_lines_in_any_nesting():
             assert re.search(rf"{name}(?!\d)", line[1] if line[0].endswith("```") else line[0]), html
         assert list(page.entries) == sorted(page.entries, key=lambda entry: entry.start)
         for entry in page.entries:
-            assert entry.term in page.markdown[entry.start : entry.end].split("\n")[0], html
+            assert entry.title in page.markdown[entry.start : entry.end].split("\n")[0], html
             assert f"{page.markdown}\n"[entry.end] == "\n"
 
 
