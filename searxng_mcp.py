@@ -1819,7 +1819,7 @@ def is_revealed(node: Node, root: Node) -> bool:
     title = node.previous()
     is_pair = parent.size == title.size + node.size
     if is_pair and title.tag not in ("", "p") and title.size < LINE_CHARS:
-        return title.tag == "button" or "aria-expanded" in title.attrs or is_question(title)
+        return title.tag == "button" or is_question(title)
     is_titled_elsewhere = root.holds & ~node.holds & TITLE
     return node.prose > max(LITTLE_TEXT, root.prose * UNVEILED_SHARE) and not is_titled_elsewhere
 
@@ -2216,7 +2216,7 @@ class Selector:
             return False
         if node.holds & TABS and node.size < LITTLE_TEXT:
             return False
-        if node.tag == "footer" and (node.parent.tag == "article" or self.signs_a_post(node)):  # it names the author
+        if node.tag == "footer" and node.parent.tag == "article":  # it names the author
             return False
         is_plainly_so = node.tag == "footer" or node.marks & CONSENT or node.prose <= LITTLE_TEXT
         share = 1 if is_plainly_so or self.root.holds & MAIN else MOST
@@ -2279,7 +2279,7 @@ class Selector:
         if is_note or node.parent.tag in ("li", "dd") or self.signs_a_post(node):
             return False
         if node.tag == "p":  # amid the news, it is a plug for other news
-            return self.statements.is_news and node.linked > HEADLINE_CHARS
+            return self.statements.is_news
         if is_list(node):
             return not is_led_up_to(node)
         return node.tag not in TEXT_BLOCKS
@@ -2309,8 +2309,7 @@ class Selector:
         if not says_so and size <= root.size * THIRD:
             return
         is_sure = says_so and size > LONG_STORY_CHARS
-        if not self.prune(teasers_around(core), 0 if is_sure else HALF):
-            return
+        self.prune(teasers_around(core), 0 if is_sure else HALF)
         if self.statements.first(PUBLISHED_NAMES):  # then the reply's header gives it
             drop(bylines(core))
         if not says_so and not is_titled:

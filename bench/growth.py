@@ -53,6 +53,15 @@ HTML: list[Shape] = [
     ("<title>", "a ", "</title><p>a"),
     ("", '<a href="/' + "()" * 2000 + '">a</a>'),
     ("", '<meta charset="a{n}">', "<p>a"),
+    ("", '<template id="B:{n}"></template>', "", '<div hidden id="S:{n}"><p>a</div>'),
+    ('<script type="math/tex">', "%", "</script>"),
+    ('<div class="latex" data-attrs=\'', 'Expression":"a', "'></div>"),
+    ('<div role="table">' * 50, '<div role="row"><div role="cell">a</div></div>'),
+    ("<ul>", '<li><i class="fa-check"></i>a'),
+    ("<div>", '<svg class="icon-x"></svg>'),
+    ("<h2>a", '<span class="badge">b</span>'),
+    ("<div class=tab>", '<div class="tab"><a href="#a">a</a><a href="#b">b</a></div>'),
+    ('<link rel="canonical" href="/forum/">', '<p><a href="/{n}">Reply</a>'),
 ]
 MARKDOWN: list[Shape] = [
     ("---\na: b\n", "-a: b\n", "\nbody"),
