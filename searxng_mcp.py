@@ -61,6 +61,7 @@ import zlib
 from bisect import bisect_left, bisect_right
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime, timedelta
@@ -763,9 +764,9 @@ SIGNS = {
         [itemprop=articlebody] article-body article-content article-text articlebody blog-content entry-body
         entry-content entry-text post-body post-content post-text story-body story-content story-text""",
     CHROME: """
-        <dialog> <footer> <nav> [data-nosnippet] [role=alertdialog] [role=banner] [role=complementary]
-        [role=contentinfo] [role=dialog] [role=listbox] [role=menu] [role=menubar] [role=navigation] [role=radiogroup]
-        [role=search] [role=toolbar] [role=tooltip] footer modal""",
+        <dialog> <footer> <nav> [role=alertdialog] [role=banner] [role=complementary] [role=contentinfo]
+        [role=dialog] [role=listbox] [role=menu] [role=menubar] [role=navigation] [role=radiogroup] [role=search]
+        [role=toolbar] [role=tooltip] footer modal""",
     CONSENT: "consent cookie cookies gdpr onetrust",
     CLUTTER: """
         advert advertisement bio breadcrumb breadcrumbs colophon copyright crumbs dialog facets flyout legal lightbox
@@ -776,9 +777,9 @@ SIGNS = {
         pagination popular prev-post read-next recently-viewed recirculation recommendations recommended related
         sidenav similar submenu subnav tagcloud teasers trending upsell upsells""",
     SMALL_CLUTTER: """
-        actions ad ads announcement avatar badge badges bar btn button buttons chat controls credit credits cta drawer
-        dropdown feedback filter filters likes menu navbar navigation print promo reading-time share social tags toc
-        toolbar tools tooltip""",
+        actions ad ads announcement avatar bar btn button buttons chat controls credit credits cta drawer dropdown
+        feedback filter filters likes menu navbar navigation print promo reading-time share social tags toc toolbar
+        tools tooltip""",
     COMMENTS: "comentarios comment commentaires commentlist comments disqus kommentar kommentare reviews",
     PROFILE: "author poster postprofile profile user userinfo",
     HIDDEN: "[hidden] .d-none .hidden",
@@ -787,14 +788,14 @@ SIGNS = {
         mathml spoiler tab tabpanel tabs toggle""",
     WIDGET: """
         .copiable-anchor .copiable-link .headerlink .ltx_note_mark .ltx_tag_note .mw-editsection .screen-reader-only
-        .screen-reader-text .shcb-language .sr-only .ttc .visually-hidden .visuallyhidden copy-btn copy-button
-        copy-code copybtn copybutton twoslash-popup""",
+        .screen-reader-text .shcb-language .sr-only .ttdeci .ttdef .ttdoc .ttname .visually-hidden .visuallyhidden
+        copy-btn copy-button copy-code copybtn copybutton twoslash-popup""",
     GUTTER: """
         .ln .lnt blob-num crayon-nums gutter line-no line-num line-number line-numbers lineno linenodiv linenos
         linenum linenumber""",
     FOOTNOTE: """
-        [role=doc-endnote] [role=doc-endnotes] [role=doc-footnote] endnote endnotes footnote footnotes margin-note
-        marginnote side-note sidenote sidenotes""",
+        <d-footnote> [role=doc-endnote] [role=doc-endnotes] [role=doc-footnote] endnote endnotes footnote footnotes
+        margin-note marginnote side-note sidenote sidenotes""",
     CALLOUT: """
         [role=doc-notice] [role=doc-tip] [role=note] admonition callout caution danger disclaimer infobox ingredients
         note recipe summary tip warning""",
@@ -817,7 +818,7 @@ STYLE_SIGNS = {
     CODE: re.compile(r"white-space:pre(?!-)|^(?=.*monospace).*white-space:pre"),
     KEEPS_LINES: re.compile(r"white-space:pre-"),
 }
-SIGN_ATTRIBUTES = word_set("aria-hidden class data-diff data-nosnippet hidden itemprop role style type")
+SIGN_ATTRIBUTES = word_set("aria-hidden class data-diff hidden itemprop role style type")
 SIGN_CHARS = 300  # the rest of a longer attribute is not read
 CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 ONLY_LETTERS = re.sub(rb"[^a-z]", b" ", bytes(range(256)))
@@ -1157,8 +1158,6 @@ def stated_marks(node: Node) -> int:
             marks |= attribute_marks(name, attrs[name][:SIGN_CHARS])
     if "id" in attrs:
         marks |= id_marks(node)
-    if "-" in node.tag:  # a custom element is named like a class
-        marks |= name_marks(node.tag)
     return marks
 
 
@@ -1302,13 +1301,15 @@ def price_of(offers: list[Json]) -> str:
     """The range of prices for the thing when new, in the first currency named."""
     new = [each for each in offers if not NOT_NEW.search(str(each.get("itemCondition")))]
     offers = new or offers
-    for currency, amounts in amounts_by_currency(offers).items():
-        ends = sorted({min(amounts), max(amounts)})
-        price = " to ".join(f"{amount:.2f}" for amount in ends)
-        states = list(map(availability_of, offers))
-        state = "in stock" if "in stock" in states else states[0]
-        return join_filled(", ", f"{price} {currency}".rstrip(), state)
-    return ""
+    amounts = amounts_by_currency(offers)
+    if not amounts:
+        return ""
+    currency = next(iter(amounts))
+    ends = sorted({min(amounts[currency]), max(amounts[currency])})
+    price = " to ".join(f"{amount:.2f}" for amount in ends)
+    states = list(map(availability_of, offers))
+    state = "in stock" if "in stock" in states else states[0]
+    return join_filled(", ", f"{price} {currency}".rstrip(), state)
 
 
 def is_statement(node: Node) -> bool:
@@ -1416,9 +1417,8 @@ TEX_ATTRIBUTES = ("alttext", "data-equation", "data-expr", "data-formula", "data
 TEX_WRAPPER = re.compile(r"\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\$\$?([^$]+)\$\$?|\{\\(?:display|text)style (.*)\}")
 TEX_COMMAND = re.compile(r"\\[a-z]{2,20}\{|[\^_]\{")
 TYPESET_CLASS = re.compile(r"\bkatex(?!-(?:error|eq))|\bMathJax")  # their text is glyphs, in the order of drawing
-TEX_COMMENT = re.compile(r"(?<!\\)%.*")  # on one line, it would swallow the rest
 TEX_IN_JSON = re.compile(r'Expression": ?("(?:[^"\\]|\\["\\/n])*+")')
-TEX_IN_URL = re.compile(r"latex(?:\?|\.php\?latex=)([^&]++)|quicklatex")
+TEX_IN_URL = re.compile(r"/(?:\w+\.)?latex\?(?P<plain>[^&]+)|/latex\.php\?latex=(?P<form>[^&]+)|/quicklatex")
 MAX_FORMULA_CHARS = 5000
 MATHML_FORMS = {
     "mfrac": r"\frac{0}{1}",
@@ -1438,7 +1438,7 @@ MATHML_UNSPELT = word_set("apply menclose mlongdiv mmultiscripts mstack")  # in 
 def spelt_as_tex(node: Node) -> str:
     parts = [spelt_as_tex(each) for each in node.children if isinstance(each, Node) and each.tag not in MATHML_UNSHOWN]
     if not parts:
-        return re.sub(r"(?=[{}])", r"\\", node.text().strip())
+        return re.sub(r"(?=[{}%])", r"\\", node.text().strip())
     form = MATHML_FORMS.get(node.tag, "")
     if re.fullmatch(r"0[.0]*[a-z]*", node.get("linethickness")):  # as in a binomial
         form = r"{{{0} \atop {1}}}"
@@ -1448,6 +1448,13 @@ def spelt_as_tex(node: Node) -> str:
     if node.tag == "mfenced":
         return node.attrs.get("open", "(") + text + node.attrs.get("close", ")")
     return rf"\sqrt{{{text}}}" if node.tag == "msqrt" else text
+
+
+def tex_line(tex: str) -> str:
+    """On one line, a comment would swallow the lines after it."""
+    if "\n" in tex.strip():
+        tex = re.sub(r"(?<!\\)%.*", "", tex)
+    return one_line(tex)
 
 
 def typed_tex(node: Node) -> str:
@@ -1462,7 +1469,7 @@ def typed_tex(node: Node) -> str:
         return str(json.loads(match[1], strict=False))
     if len(node.text()) > MAX_FORMULA_CHARS or node.is_within("code", "pre"):
         return ""
-    text = one_line(TEX_COMMENT.sub("", node.text()))
+    text = tex_line(node.text())
     is_bare = not node.parts() and not node.marks & BLOCK and TEX_COMMAND.search(text)
     return text if is_bare or TEX_WRAPPER.fullmatch(text) else ""
 
@@ -1487,7 +1494,7 @@ def formula_text(node: Node) -> str:
 
 
 def delimited(tex: str) -> str:
-    tex = one_line(TEX_COMMENT.sub("", tex))
+    tex = tex_line(tex)
     if match := TEX_WRAPPER.fullmatch(tex):
         tex = "".join(match.groups("")).strip()
     return f"${tex}$" if tex else "[formula]"
@@ -1524,7 +1531,7 @@ def keeps_lines(node: Node) -> bool:
     if blocks := node.blocks():
         if node.tag == "code" or (is_styled and node.marks & CODE):
             return True
-        return all(is_line(block) for block in blocks if not block.marks & WIDGET)
+        return all(is_line(block) for block in blocks if not block.holds & WIDGET)
     if node.tag == "code" and node.holds & GRAPHIC and node.find("br"):
         return not in_sentence(node)
     is_code_block = node.tag != "code" and node.marks & CODE
@@ -1535,7 +1542,7 @@ LINE_CLASS = re.compile(r"(?:^|\s)(?:crayon-)?line(?!\S)")
 
 
 def is_line(node: Node) -> bool:
-    if "id" in node.attrs and node.parent.tag == "pre":
+    if "id" in node.attrs and node.parent.tag == "pre" and not node.follows_text():  # links can point to it
         return True
     return "data-line" in node.attrs or bool(LINE_CLASS.search(node.get("class")))
 
@@ -1553,11 +1560,13 @@ def mend_lines(node: Node) -> None:
 
 
 CODE_LANGUAGE = re.compile(
-    r"""(?: \b(?:language|lang|hl|highlight(?:-lang|-source|-text)?)- | brush:[ ]? | sourceCode[ ]
-          | (?<!\S)(?=(?:bash|cpp|css|html|java|javascript|json|php|python|ruby|rust|shell|sql|xml|yaml)(?!\S))
+    r"""(?: \b(?:language|lang|highlight(?:-lang|-source|-text)?)- | brush:[ ]? | sourceCode[ ]
+          | (?<!\S)(?=(?:bash|cpp|css|html|java|javascript|json|php|python|ruby|rust|sql|xml|yaml)(?!\S))
         ) ([\w+\#]+)""",
     re.X,
 )
+LANGUAGE_ATTRIBUTES = ("data-language", "data-lang", "data-code-language", "data-enlighter-language", "language")
+LANGUAGE_NAME = re.compile(r"[\w+#-]{1,30}")
 NO_LANGUAGES = word_set("auto default en id none plaintext sourceCode")
 LANGUAGE_CHARS = 16
 CODE_WRAPPERS = 6  # Sphinx has five around numbered lines
@@ -1565,14 +1574,13 @@ CODE_WRAPPERS = 6  # Sphinx has five around numbered lines
 
 def languages_of(node: Node) -> Iterator[str]:
     """Those that an element's attributes name."""
-    names = ""
-    for name, value in node.attrs.items():
-        if name.endswith(("lang", "language")):
-            names += f"lang-{value}. "
-    names += node.get("class")
-    for language in CODE_LANGUAGE.findall(names[:SIGN_CHARS]):
-        if language not in NO_LANGUAGES:
-            yield language
+    names = CODE_LANGUAGE.findall(node.get("class")[:SIGN_CHARS])
+    stated = node.first(*LANGUAGE_ATTRIBUTES)
+    if node.tag in ("code", "pre"):  # elsewhere it is the language of the text
+        stated = stated or node.get("lang")
+    for name in (stated, *names):
+        if LANGUAGE_NAME.fullmatch(name) and name not in NO_LANGUAGES:
+            yield name
 
 
 def labelled_language(label: Node, known: str) -> str:
@@ -1593,7 +1601,7 @@ def mend_language(code: Node) -> None:
     most = code.size * 2 + LABEL_CHARS  # with line numbers and a title
     around = islice(code.lineage(), CODE_WRAPPERS)
     wrappers = [each for each in around if each.size < most]
-    holders = [code.find("code") or code, *wrappers]
+    holders = [code.find("code") or code, *code.parts()[:1], *wrappers]
     code.label = next(chain(*map(languages_of, holders)), code.label)
     for label in map(Node.previous, wrappers[:3]):
         if language := labelled_language(label, code.label):
@@ -1713,13 +1721,17 @@ GIST = re.compile(r"(?P<page>https://gist\.github\.com/[\w/-]+)\.js(?:\?.*)?")
 CELL_TAGS = {"cell": "td", "columnheader": "th", "rowheader": "th"}
 
 
+def is_plain_cell(node: Node) -> bool:
+    return node.get("role") in CELL_TAGS and not node.first("aria-colspan", "aria-rowspan", "aria-colindex")
+
+
 def mend_table(table: Node) -> None:
     """Make a table of what has the role of one, if all of its text is in cells."""
     rows = []
     for part in table.parts():
         rows += part.parts() if part.get("role") == "rowgroup" else [part]
     cells = [cell for row in rows for cell in row.children if isinstance(cell, Node)]
-    if all(cell.get("role") in CELL_TAGS for cell in cells):
+    if sum(cell.size for cell in cells) == table.size and all(map(is_plain_cell, cells)):
         table.become("table")
         for row in rows:
             row.become("tr")
@@ -1749,8 +1761,8 @@ def relate(node: Node, ids: Mapping[str, Node]) -> None:
     source = node.get("src")
     if node.tag == "sup" or role == "doc-noteref":
         mark_footnote(node, ids)
-    elif node.tag == "source" and source:  # of a video, whose own source comes first
-        node.parent.attrs = {"src": source, **node.parent.attrs}
+    elif node.tag == "source" and source and "src" not in node.parent.attrs:  # of a video
+        node.parent.attrs = {**node.parent.attrs, "src": source}
     elif gist := GIST.fullmatch(source):
         node.become("embed", {"src": gist["page"], "title": "Gist"})
     elif not node.attrs.keys().isdisjoint(TEX_ATTRIBUTES):
@@ -1847,6 +1859,7 @@ def drop_unseen(root: Node) -> None:
 
 TEXT_BLOCKS = word_set("blockquote dd dl dt h1 h2 h3 h4 h5 h6 li ol p pre table tbody td th tr ul")
 LIST_TAGS = word_set("dl ol ul")
+STRUCTURE_TAGS = LIST_TAGS | {"details", "figure"}
 NEVER_TWINS = TEXT_BLOCKS - {"ul"}
 THREAD_URL = re.compile(
     r"forum|[/.](?:communit|discuss)\w*[/.]|(?:thread|topic)s?\.php|/(?:t|topic|threads?|questions|comments)/|/item\?"
@@ -1854,7 +1867,6 @@ THREAD_URL = re.compile(
 AUTHOR_MARK = re.compile(r"user|author|member|profil|poster|byline|/u/|/[@~]|/people/", re.I)
 NEARBY_FILE = re.compile(r"[\w.-]+\.html?(?:#|$)")
 LINKED_COUNT = re.compile(r"[\d.,]+k?(?:\s+[^\W\d]+)?")  # 10.2k posts
-ACTION = re.compile(r"[^\d:]+")  # with no date, and no "Ann said:"
 PRICE = re.compile(r"[$€£¥]\s?\d|\d\s?[€円]")
 # What sites write on their own boxes and buttons, in the commonest languages, and a picture's credit.
 BOX_LABEL = re.compile(
@@ -1864,8 +1876,9 @@ BOX_LABEL = re.compile(
         | read\ (?:also|more|next) | also\ read | leave\ a\ (?:comment|reply) | about\ the\ author | über\ den\ autor
         | (?:ähnliche|neueste|verwandte|weitere)\ (?:artikel|beiträge).* | mehr\ (?:themen|zum\ thema)
         | lesen\ sie\ (?:auch|mehr).* | (?:das\ könnte.*)?auch\ interess\w+ | (?:zum\ )?weiterlesen
+        | weiterführende\w*\ \w+ | schon\ gelesen | lesetipp
         | (?:à\ )?lire\ aussi | (?:leia|veja|lee)\ tamb\w+ | add\ to\ (?:bag|cart|wishlist) | quick\ (?:shop|view)
-        | \d+\ min(?:ute)?s?\ read | (?:bild|cr[eé]dito?|fotos?|image|photos?)(?:\ credit)?:.* | ©.* )\W*""",
+        | \d+\ min(?:ute)?s?\ read | (?:(?:image\ |photo\ )?cr[eé]dito?|fotos?):.* | ©.* )\W*""",
     re.I | re.X,
 )
 HEADLINE_CHARS = 15  # a shorter link or heading names a rubric, not a page
@@ -1893,16 +1906,22 @@ ALL_BUT_A_LINE = 0.9
 
 ICON_NAMES = {
     "✓": re.compile(r"(?<![a-z])(?:check|checkmark|tick|yes)\b|^CheckIcon"),
-    "✗": re.compile(r"(?<![a-z])(?:close|cross|times|xmark)\b|-x(?:-circle|(?![\w-]))|-no$|^CloseIcon"),
+    "✗": re.compile(r"(?<![a-z])(?:close|cross|times|xmark)\b|(?<=-)x(?:-circle|(?![\w-]))|^CloseIcon"),
 }
+# Before such a word, only the name of a set of icons shows that it is no calendar-check or twitter-x.
+ICON_SET = re.compile(r"(?:^|[\s#])(?:(?:bi|fa|feather|glyphicon|icon|lucide|mdi|octicon|tabler-icon)-)?$")
+UNLIT_ICON = re.compile(r"(?<![\w:-])(?:hidden|invisible|opacity-0|d-none|display: ?none)\b")
 
 
-def icon_sign(icon: Node) -> str:
-    """A tick or a cross, by the name of an icon or of what is within it."""
+def icon_sign(icon: Node, *, in_cell: bool = False) -> str:
+    """A tick or a cross, by the name of an icon or of what is within it. In a table any likely name will do."""
     for each in icon.glance():
+        if UNLIT_ICON.search(f"{each.get('class')} {each.get('style')}"):
+            continue
         for name in (each.get("class"), each.first("data-icon", "data-testid", "href", "xlink:href", "src")):
             for sign, pattern in ICON_NAMES.items():
-                if pattern.search(name):
+                match = pattern.search(name[:SIGN_CHARS])
+                if match and (in_cell or ICON_SET.search(name[: match.start()])):
                     return sign
     return ""
 
@@ -2014,15 +2033,22 @@ def below(node: Node) -> Iterator[Node]:
         yield from bundle(each.parent.children[each.index + 1 :]).parts()
 
 
-def is_paragraph(node: Node) -> bool:
+def is_substance(node: Node) -> bool:
+    """A paragraph, or a list, a figure or a fold that is more than links."""
+    if node.tag in STRUCTURE_TAGS:
+        return node.prose > node.linked
     return node.prose > SENTENCE_CHARS and not node.blocks()
 
 
-def is_afterthought(node: Node) -> bool:
-    """Whether what follows a story is a box of short lines: no text, note or table."""
-    if node.tag in TEXT_BLOCKS or node.holds & (TABLE | CALLOUT | FOOTNOTE):
-        return False
-    return not is_paragraph(node) and not pick(node, BLOCK, is_paragraph, least=SENTENCE_CHARS)
+def afterthoughts(core: Node) -> list[Node]:
+    """The boxes of short lines that follow a story."""
+    boxes = []
+    for node in below(core):
+        if node.tag in TEXT_BLOCKS or node.holds & (TABLE | CALLOUT | FOOTNOTE):
+            continue
+        if stands_alone(node) and not pick(bundle([node]), BLOCK, is_substance):
+            boxes.append(node)
+    return boxes
 
 
 def is_teaser(node: Node) -> bool:
@@ -2068,11 +2094,11 @@ def bylines(core: Node) -> list[Node]:
 
 
 def is_profile(node: Node) -> bool:
-    """What stands beside a post is about its writer, unless it is a quote."""
+    """What stands beside a post is about its writer, unless it is a quote or a link's preview."""
     if not node.linked or node.size > CARD_CHARS:
         return False
     if node.tag == "aside":
-        return not node.find("blockquote")
+        return not node.holds & PRE and not node.find("blockquote", "article")
     return bool(node.marks & PROFILE)
 
 
@@ -2082,20 +2108,7 @@ def is_statistic(line: Node) -> bool:
         return False
     if line.linked:
         return bool(LINKED_COUNT.fullmatch(line.text().strip()))
-    return not line.find("time")
-
-
-def post_actions(root: Node) -> list[Node]:
-    """Links like Reply, which have the same words and another target under each post. A name keeps its target."""
-    by_label = defaultdict(list)
-    for link in root.walk():
-        if link.tag == "a" and 0 < link.size < LEAD_CHARS and ACTION.fullmatch(link.text()):
-            by_label[link.text()].append(link)
-    actions: list[Node] = []
-    for links in by_label.values():
-        if len({link.get("href") for link in links}) > 2:
-            actions += filter(stands_alone, links)
-    return actions
+    return not line.find("time") and "name" not in line.get("class").lower()
 
 
 def paragraph_runs(node: Node, runs: Counter[Node]) -> Counter[Node]:
@@ -2192,7 +2205,8 @@ class Selector:
     def prune(self, nodes: list[Node], share: float = 0) -> bool:
         """Drop these, unless less than that share of the prose would be left, or next to none. True if they go."""
         total = self.root.prose
-        least = total * share or min(LITTLE_TEXT, total * (1 - MOST))
+        next_to_none = min(LITTLE_TEXT, total * (1 - MOST))
+        least = total * share if share else next_to_none
         lost = sum(node.prose for node in nodes)
         if total - lost < least:
             return False
@@ -2224,7 +2238,7 @@ class Selector:
 
     def looks_like_clutter(self, node: Node) -> bool:
         marks = node.marks
-        if is_side_note(node) or is_side_note(node.parent) or (not node.size and icon_sign(node)):
+        if is_side_note(node) or is_side_note(node.parent) or (not node.size and icon_sign(node, in_cell=True)):
             return False
         if marks & CLUTTER or (marks & LINKED_CLUTTER and node.linked):
             return True
@@ -2279,7 +2293,7 @@ class Selector:
         if is_note or node.parent.tag in ("li", "dd") or self.signs_a_post(node):
             return False
         if node.tag == "p":  # amid the news, it is a plug for other news
-            return self.statements.is_news
+            return self.statements.is_news and node.linked > HEADLINE_CHARS
         if is_list(node):
             return not is_led_up_to(node)
         return node.tag not in TEXT_BLOCKS
@@ -2296,7 +2310,6 @@ class Selector:
         for profile in pick(root, PROFILE | DOUBTFUL, is_profile):
             drop(pick(profile, BLOCK, is_statistic))
         drop(repeated_quotes(root))
-        drop(post_actions(root))
 
     def find_story(self, *, is_titled: bool) -> None:
         """If a run of paragraphs makes a story, drop its teasers, its byline and the boxes after it."""
@@ -2315,7 +2328,7 @@ class Selector:
         if not says_so and not is_titled:
             return
         if size > root.prose * THIRD and not root.holds & PRE:  # a manual's sections may be short
-            drop(list(filter(is_afterthought, below(core))))
+            self.prune(afterthoughts(core), BULK)
         self.story = [each for each in core.lineage() if each.prose > root.prose * BULK]
 
     def narrow(self) -> None:
@@ -2521,6 +2534,10 @@ def is_line_number(node: Node) -> bool:
     return is_number and bool(UNCOPIED.search(str(node.attrs)))
 
 
+def is_fold(node: Node) -> bool:
+    return node.tag == "summary" and "collapsed line" in node.text()
+
+
 def is_within_line(block: Node) -> bool:
     """As the wrapper of a word that has a tooltip is."""
     return block.parent.tag == "span" and is_line(block.parent.parent)
@@ -2566,7 +2583,7 @@ class CodeText:
                 after_line = False
             elif child.tag == "br":
                 self.add("\n")
-            elif child.tag != "summary" and not is_line_number(child):
+            elif not is_fold(child) and not is_line_number(child):
                 begins_line = is_line(child) or (child.tag in LINE_TAGS and not is_within_line(child))
                 if begins_line and (after_line or child.marks & BLOCK):
                     self.end_line()
@@ -2727,6 +2744,14 @@ def icon_label(cell: Node) -> str:
     return ""
 
 
+def is_grid_cell(box: Node) -> bool:
+    """A box with no text, in a short row of like ones."""
+    if box.size or not 0 < box.parent.size < LABEL_CHARS:
+        return False
+    beside = [*box.preceding().children, *box.following()]
+    return any(isinstance(each, Node) and kind_of(each) == kind_of(box) for each in beside)
+
+
 def term_of(node: Node) -> str:
     """The first line of a term or a row."""
     parts = node.parts()
@@ -2740,6 +2765,17 @@ NAMES_FILE = re.compile(r"[./]")
 MAX_ALT_CHARS = 500
 SAYS_NOTHING = re.compile(r"\S*$|.*\.(?:png|jpe?g|gif|webp|svg)$|.*\b(?:logo|icon|avatar|thumbnail)\b", re.I | re.A)
 EMBED_PIXELS = 60  # a lower frame is a button or a tracker
+
+
+def pictured_tex(image: Node, alt: str) -> str:
+    """The formula that an image shows, if it is one."""
+    typeset = TEX_IN_URL.search(image.get("src"))
+    if not typeset:
+        return alt if TEX_COMMAND.search(alt) else ""
+    if alt and not alt.startswith("Rendered by"):
+        return alt
+    plain, form = typeset.groups("")
+    return unquote(plain or form.replace("+", " "))
 
 
 def is_described(image: Node, alt: str) -> bool:
@@ -2889,7 +2925,7 @@ EMPHASIS = {"b": "**", "del": "~~", "em": "*", "i": "*", "s": "~~", "strike": "~
 ENCLOSED = {"option": " {} ", "q": "“{}”", "rt": "({})"}
 ICON_WRAPPERS = 5  # within so many lies the item, the button or the callout that an icon belongs to
 PERMALINK_MARKS = word_set("¶ # § 🔗 ↩ ↩︎ ↑ ^")
-READS_UNRAISED = re.compile(r"\W*|st|nd|rd|th|TM|[.,]\d\d|\[.*\]")  # signs, ordinals, cents and footnote marks
+READS_UNRAISED = re.compile(r"\W*|st|nd|rd|th|TM|\[.*\]")  # signs, ordinals and footnote marks
 
 
 class Writer:
@@ -3089,12 +3125,12 @@ class Writer:
         for each in islice(node.lineage(), 3):  # with its row and its group of rows
             self.sheet.waiting += each.anchors
         text = self.line(node.children, "<br>")
-        if not node.size and text in ("", *ICON_NAMES):
-            text = literal(icon_label(node)) or text or icon_sign(bundle(node.children))
         return (text or self.drawing(node)).replace("|", "\\|")
 
     def drawing(self, cell: Node) -> str:
         """We cannot tell a nameless tick from a nameless cross, but can tell which cells are alike."""
+        if name := literal(icon_label(cell)) or icon_sign(bundle(cell.children), in_cell=True):
+            return name
         shape = "".join(each.get("d") for each in cell.glance())
         if not shape:
             return ""
@@ -3109,25 +3145,22 @@ class Writer:
         definition.end = self.sheet.row
 
     def inline(self, children: list[Node | str], within: str) -> str:
-        pieces: list[str] = []
-        last = ""
+        pieces = [""]
         after_element = False
         for child in children:
             if isinstance(child, str):
                 if self.sheet.waiting and child.strip():
                     self.sheet.settle()
-                last = child
+                pieces.append(child)
                 after_element = False
             elif text := self.element(child, within):
-                if after_element and needs_space(last, text):
-                    text = f" {text}"
-                elif text.startswith("\0_") and not last[-1:].isalnum():
+                before = pieces[-1]
+                if after_element and needs_space(before, text):
+                    pieces.append(" ")
+                elif text.startswith("\0_") and not before[-1:].isalnum():
                     text = f"\0\\{text[1:]}"  # this subscript's mark could open emphasis
-                last = text
+                pieces.append(text)
                 after_element = True
-            else:
-                continue
-            pieces.append(last)
         return "".join(pieces)
 
     def element(self, node: Node, within: str) -> str:
@@ -3166,19 +3199,16 @@ class Writer:
             self.sheet.ahead += text.count(BREAK)
         return text
 
-    def image(self, node: Node, within: str) -> str:
+    def image(self, node: Node, _within: str) -> str:
         if node.get("aria-hidden") == "true":
             return ""
         alt = one_line(node.get("alt"))[:MAX_ALT_CHARS]
-        if typeset := TEX_IN_URL.search(node.get("src")):
-            tex = alt or unquote(typeset[1] or "")
+        if tex := pictured_tex(node, alt):
             return tex_markup(delimited(tex))
-        if TEX_COMMAND.search(alt):
-            return tex_markup(delimited(alt))
         if "emoji" in node.get("class"):
             return alt
         if not is_described(node, alt):
-            return self.icon(node, within)
+            return ""
         if alt == self.last_image and node.parent.tag == "noscript":  # a lazy image's stand-in
             return ""
         url = self.source(node)
@@ -3205,18 +3235,19 @@ class Writer:
         around = list(islice(node.lineage(), 1, ICON_WRAPPERS))
         if IN_LINK in within or any(each.marks & CONTROL for each in around):
             return ""
-        is_alone = not node.parent.size
-        if is_alone and node.tag != "img" and any(each.marks & CALLOUT for each in around):
+        has_own_box = not node.parent.size
+        if has_own_box and any(each.marks & CALLOUT for each in around):
             return icon_label(node)
         sign = icon_sign(node)
-        if any(each.tag == "li" for each in around):
-            is_meant = sign == "✗" or not is_alone  # a tick in a box of its own is a bullet
-        else:
-            is_meant = is_alone and 0 < node.parent.parent.size < LABEL_CHARS  # a cell in a row of boxes
-        return f" {sign} " if sign and is_meant else ""
+        if not sign:
+            return ""
+        if not any(each.tag == "li" for each in around):
+            return sign if is_grid_cell(node.parent) else ""
+        is_bullet = sign == "✓" and has_own_box
+        return "" if is_bullet else f" {sign} "
 
     def checkbox(self, node: Node, _within: str) -> str:
-        if node.get("type") != "checkbox" or node.follows_text():  # then it opens a side note
+        if node.get("type") != "checkbox" or any(map(is_footnote, node.following()[:1])):  # it opens the note
             return ""
         parent = node.parent
         in_task = parent.tag in ("li", "p", "td") or "task" in parent.get("class")
@@ -5261,8 +5292,8 @@ class Workers:
         self.memory = max(WORKER_BYTES, 40 * config.max_bytes)
         self.threads = anyio.CapacityLimiter(32)
         # lxml gives up the GIL at every tag, so two pages side by side take twice as long as one after the other.
-        self.small_pages = asyncio.Lock()
-        self.middling_pages = asyncio.Lock()
+        self.small_pages = ThreadPoolExecutor(1)
+        self.middling_pages = ThreadPoolExecutor(1)
         cores = min(os.cpu_count() or 1, 8)
         self.large_pages = asyncio.Semaphore(cores)  # with more at once, each would only finish later
         self.unbounded = asyncio.Semaphore(cores + 2)  # so that a slow file or two don't block the rest
@@ -5276,8 +5307,8 @@ class Workers:
 
     async def run(self, work: Callable[[], Page], size: float) -> Page:
         if size <= LARGE_BYTES:
-            async with self.small_pages if size < SMALL_BYTES else self.middling_pages:
-                return await self.in_thread(work)
+            queue = self.small_pages if size < SMALL_BYTES else self.middling_pages
+            return await asyncio.wrap_future(queue.submit(work))
         async with self.unbounded if math.isinf(size) else self.large_pages:
             outcome = await self.in_process(work)
         if isinstance(outcome, Failure):

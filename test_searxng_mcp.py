@@ -434,7 +434,6 @@ MARKUP = {
         "a\n\n```\nb\n```\n\nc\n\nd",
     ),
     "streamed into itself": ('<div hidden id="S:1"><p>a</p><template id="B:1"></template></div>', "a"),
-    "raised cents": ("$996<sup>.95</sup>", "$996.95"),
     "after the end": ("<body><p>a</body>b</html><p>c\x01d\x0ce<embed>f", "ab\n\ncd ef"),
     "declaration": ('<?xml version="1.0" encoding="latin-1"?><p>é \ud83d', "é ?"),
     "enclosed": ("<q>a {}</q> <ruby>漢<rt>kan</rt></ruby>", "“a {}” 漢(kan)"),
@@ -600,6 +599,20 @@ MARKUP = {
         '<li>c<button><i class="fa fa-times"></i></button></ul>',
         "- ✓ a\n- ✗ b\n- c",
     ),
+    "icons that are no ticks": (
+        '<ul><li><i class="bi-twitter-x"></i>a<li><i class="fa-calendar-check"></i>b<li><img src="/red-cross.png">c'
+        '<li><svg class="lucide-check opacity-0"></svg>d</ul><div>e<span><i class="fa-times"></i></span></div>',
+        "- a\n- b\n- c\n- d\n\ne",
+    ),
+    "ticks in a row of boxes": (
+        '<div><div>a</div><div><i class="fa-xmark"></i></div><div><i class="fa-check"></i></div></div>',
+        "a\n\n✗\n\n✓",
+    ),
+    "box after its words": ("<ul><li>a <input type=checkbox checked></ul>", "- a [x]"),
+    "per cent in a formula": (
+        '<math><mn>5</mn><mo>%</mo><mi>P</mi></math> <i data-tex="20% a"></i> <img src="/latex.php?latex=a+%2B+b">',
+        "$5\\%P$ $20% a$ $a + b$",
+    ),
     "table by roles": (
         '<div role="table"><div role="row"><b role="columnheader">a</b><b role="columnheader">b</b></div>'
         '<div role="rowgroup"><div role="row"><div role="cell">c</div><div role="cell">'
@@ -632,25 +645,29 @@ MARKUP = {
     ),
     "question as a button": ('<dl><dt><button id="disclosure-button-1">Why?</button><dd>a</dl>', "**Why?**\n\na"),
     "tex in an image's address": (
-        '<img src="/svg.latex?x%5E2"> <img src="/quicklatex.com-1.png" alt="\\pi"> <img src="/latex-glove.png?v=1">',
+        '<img src="/svg.latex?x%5E2"> <img src="/quicklatex.com-1.png" alt="\\pi"> <img src="/gloves-latex?w=1">',
         "$x^2$ $\\pi$",
     ),
     "tex in json": ("""<div class="latex" data-attrs='{"persistentExpression": "\\\\pi"}'></div>""", "$\\pi$"),
     "comments in tex": ('<script type="math/tex">% <![CDATA[\na % b\n+ 5\\% %]]></script>', "$a + 5\\%$"),
     "tooltips in code": (
         '<pre><span class="line">a <span><div class="v-popper"><span class="twoslash-popup-container">x</span>b</div>'
-        '</span> c</span></pre><div class="fragment"><div class="line"> d</div><div class="ttc">x</div></div>',
+        '</span> c</span></pre><div class="fragment"><div class="line"> d</div>'
+        '<div><div class="ttname">x</div></div></div>',
         "```\na b c\n```\n\n```\n d\n```",
     ),
-    "collapsed lines": ("<pre><details><summary>1 line</summary><div>a</div></details>b</pre>", "```\na\nb\n```"),
+    "collapsed lines": (
+        "<pre><details><summary>1 collapsed line</summary><div>a</div></details>b</pre>",
+        "```\na\nb\n```",
+    ),
     "lines with ids": (
-        "<pre><span id=a>a</span><span id=b>b</span> + <span id=c>c</span></pre>",
-        "```\na\nb + c\n```",
+        "<pre><span id=a>a</span><span id=b>b</span> + <span id=c>c</span><span id=d>d</span></pre>",
+        "```\na\nb + cd\n```",
     ),
     "code with breaks": ("<div><code>a<br>&nbsp;b</code></div>", "```\na\n b\n```"),
     "languages": (
         '<div class="mw-highlight-lang-c"><pre>a</pre></div><pre><code class="hljs python">b</code></pre>'
-        '<pre data-x-language="go">c</pre><pre class="lang-auto"><span class="hl-word">d</span></pre>',
+        '<pre language="go">c</pre><div lang="de"><pre class="lang-auto">d</pre></div>',
         "```c\na\n```\n\n```python\nb\n```\n\n```go\nc\n```\n\n```\nd\n```",
     ),
     "tabs and panels in lists": (
@@ -764,10 +781,13 @@ SELECTION = {
     "paragraph above the title": f"<title>The spring tides of May</title><div>Clutter</div><p>Keep {PROSE[:200]}</p>"
     f"<h2>The spring tides of May</h2>{STORY}",
     "class that tells a state": f'{STORY}<div class="sidebar-enabled">Keep</div><div class="sidebar">Clutter</div>',
-    "kept from search engines": f"{STORY}<div data-nosnippet>Clutter</div>",
+    "short sections after a story": f"{POST}<div>{STORY}</div><p>Keep<div><h2>Keep</h2><ol><li>Keep</ol></div>"
+    "<div><details>Keep</details></div><div><figure>Keep</figure></div>",
+    "sentence after a story": f"{POST}<div>{STORY}</div>Call <b>Keep</b> before it is too late.",
     "collapsed callouts": f'{STORY}<div class="note dropdown">Keep</div><details class="sd-dropdown">Keep</details>'
     '<div class="dropdown">Clutter</div>',
     "sidebar that is a note": f'<article>{STORY}<aside class="sidebar"><p class="sidebar-title">Keep</aside></article>',
+    "status in a badge": f'{STORY}<ul><li><a href="/a">Keep</a> <span class="badge">Keep</span></ul>',
     "footnote that is a link": f'{STORY}<section class="footnotes"><ol><li><a href="/x">Keep</a></ol></section>',
     "escaped markup": f"<p>{PROSE}</p><noscript>&lt;img src=Clutter {PROSE}&gt;</noscript>",
     "notes beside the article": f"<article>{STORY}</article><div>Clutter<ol class=footnotes><li>Keep this note</div>",
@@ -810,13 +830,21 @@ def test_thread_keeps_signed_posts_without_repeating_quoted_ones():
     ]
 
 
-def test_thread_keeps_names_and_dates_but_no_counts_or_buttons():
+def test_thread_keeps_names_and_dates_but_no_counts():
     post = (
         '<div><aside><p><a href="/u/ann">Ann</a><p><time>3 May</time><p>Veteran<p><a href="/all">10.2k posts</a>'
-        '</aside><p>Post {0}</p><a href="/reply/{0}">Reply</a></div>'
+        "</aside><p>Post {0}</p></div>"
     )
     markdown = html_to_markdown("".join(map(post.format, range(3))), "http://forum.example/")
     assert markdown == "\n\n".join(f"[Ann](http://forum.example/u/ann)\n\n3 May\n\nPost {n}" for n in range(3))
+
+
+def test_thread_keeps_plain_names_and_previews_of_code():
+    writer = '<div class="author"><div class="username">guest</div><p><a href="/p/1">1 May 2020</a></div>'
+    preview = '<aside><a href="/a.py">a.py</a><pre>x = 1</pre></aside>'
+    markdown = html_to_markdown(f"{writer}<p>{PROSE}</p>{preview}", "http://forum.example/")
+    assert markdown.startswith("guest\n\n[1 May 2020]")
+    assert markdown.endswith("```\nx = 1\n```")
 
 
 def test_chain_of_streamed_parts_keeps_every_word():
