@@ -624,6 +624,16 @@ MARKUP = {
         '<div role="row"><p>c<p role="cell">d</div></div>',
         "a\n\nb\n\nc\n\nd",
     ),
+    "roles with loose text": (
+        '<div role="table"><div role="row"><p role="cell">a<p role="cell">b</div>'
+        '<div role="row"><p role="cell">c<p role="cell">d</div><div>e</div></div>',
+        "a\n\nb\n\nc\n\nd\n\ne",
+    ),
+    "roles with spans": (
+        '<div role="table"><div role="row"><p role="cell">a<p role="cell">b</div>'
+        '<div role="row"><p role="cell" aria-colindex="2">c</div></div>',
+        "a\n\nb\n\nc",
+    ),
     "tasks by role": (
         '<ul><li><button role="checkbox" aria-checked="true"></button>a<li><i role="checkbox"></i>b</ul>',
         "- [x] a\n- [ ] b",
@@ -772,8 +782,13 @@ SELECTION = {
     "other products": json_ld({"@type": "Product", "offers": {"price": 5}})
     + f"<title>Keep</title><div><h1>Keep</h1><p>Keep {PROSE[:200]}</div><div>{TEASERS}</div>",
     "teasers that are the page": POST
-    + "".join(f"<div><h3><a href=/x>Keep {n}</a></h3><p>{PROSE[:200]}</div>" for n in range(3))
+    + "".join(f"<div><h3><a href=/x>Keep {n}</a></h3>{PROSE[:200]}<br></div>" for n in range(3))
     + f"<div>{TEASERS.replace('Clutter', 'Keep')}</div>",
+    "cards that are one run of text": f"{POST}<div>{f'<p>{PROSE[:200]}<b><a href=/x>Keep this headline</a></b>' * 6}"
+    f"</div><div>{TEASERS.replace('Clutter', 'Keep')}</div>",
+    "rows with links after a story": f"{POST}<div>{STORY}</div><table><tbody>"
+    f"{'<tr><td><a href=/x>Keep this company</a><td>Keep its figures for the year' * 3}</table>",
+    "short section of a manual": f"{POST}<div>{STORY}<pre>Keep</pre></div><p>Keep<div><h2>Keep</h2><p>Keep</div>",
     "later part of a body": f'<article><h1>Keep</h1><div><div class="part a">{STORY * 3}</div>'
     '<div class="part b">Keep</div><div class="other">Clutter</div></div></article>',
     "panel beside a long one": '<div class="tabs"><a href="#a">Keep</a><a href="#b">Keep</a></div>'
