@@ -2191,8 +2191,6 @@ class Selector:
             self.narrow()
             self.trim_thread()
         else:
-            if title and self.statements.price():  # the cards on a product's page are other products
-                self.prune(teasers_around(title), FIFTH)
             self.find_story(is_titled=bool(title))
             self.narrow()
         if not root.holds & PRE:  # reference pages repeat themselves on purpose
@@ -2325,11 +2323,10 @@ class Selector:
         self.prune(teasers_around(core), 0 if is_sure else HALF)
         if self.statements.first(PUBLISHED_NAMES):  # then the reply's header gives it
             drop(bylines(core))
-        if not says_so and not is_titled:
-            return
-        if size > root.prose * THIRD and not root.holds & PRE:  # a manual's sections may be short
+        if says_so and size > root.prose * THIRD and not root.holds & PRE:  # a manual's sections may be short
             self.prune(afterthoughts(core), BULK)
-        self.story = [each for each in core.lineage() if each.prose > root.prose * BULK]
+        if says_so or is_titled:
+            self.story = [each for each in core.lineage() if each.prose > root.prose * BULK]
 
     def narrow(self) -> None:
         """Descend while one block holds most of the text, and drop what stands beside it."""

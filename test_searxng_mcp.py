@@ -779,8 +779,6 @@ SELECTION = {
     "terms that dwarf the main part": f"<main><h1>Keep</h1>{STORY}</main><div><p>Clutter {PROSE * 40}</div>",
     "box after a story": f"{POST}<div>{STORY}</div><p>Keep<div><b>Clutter</b><p>{PROSE[:140]}</div>",
     "text after a story": f"{POST}<div>{STORY}</div><p>Keep<div><b>Keep</b><p>{PROSE[:160]}</div>",
-    "other products": json_ld({"@type": "Product", "offers": {"price": 5}})
-    + f"<title>Keep</title><div><h1>Keep</h1><p>Keep {PROSE[:200]}</div><div>{TEASERS}</div>",
     "teasers that are the page": POST
     + "".join(f"<div><h3><a href=/x>Keep {n}</a></h3>{PROSE[:200]}<br></div>" for n in range(3))
     + f"<div>{TEASERS.replace('Clutter', 'Keep')}</div>",
