@@ -670,14 +670,13 @@ def as_list(value: Json) -> list[Json]:
 
 
 def number(value: str | None, default: int) -> int:
-    match = re.match(r"\s*(\d{1,9})", value or "")
+    match = value and re.match(r"\s*(\d{1,9})", value)
     return int(match[1]) if match else default
 
 
 def one_line(text: str) -> str:
-    text = " ".join(text.split())
-    if text.replace("\0", "").isprintable():
-        return text
+    if text.replace("\0", "").isprintable() and "  " not in text:  # most text is one line already
+        return text.strip()
     return " ".join(INVISIBLE.sub("", text).split())
 
 
@@ -916,7 +915,10 @@ class Node:
 
     def first(self, *names: str) -> str:
         """The first of these attributes that has a value."""
-        return next(filter(None, map(self.attrs.get, names)), "")
+        for name in names:
+            if value := self.attrs.get(name):
+                return value
+        return ""
 
     def text(self) -> str:
         if self.known_text is None:
@@ -1913,16 +1915,24 @@ ICON_SET = re.compile(r"(?:^|[\s#])(?:(?:bi|fa|feather|glyphicon|icon|lucide|mdi
 UNLIT_ICON = re.compile(r"(?<![\w:-])(?:hidden|invisible|opacity-0|d-none|display: ?none)\b")
 
 
+@lru_cache(maxsize=4096)
+def named_sign(name: str, in_cell: bool) -> str:
+    """In a table, any likely name will do."""
+    for sign, pattern in ICON_NAMES.items():
+        match = pattern.search(name)
+        if match and (in_cell or ICON_SET.search(name[: match.start()])):
+            return sign
+    return ""
+
+
 def icon_sign(icon: Node, *, in_cell: bool = False) -> str:
-    """A tick or a cross, by the name of an icon or of what is within it. In a table any likely name will do."""
+    """A tick or a cross, by the name of an icon or of what is within it."""
     for each in icon.glance():
-        if UNLIT_ICON.search(f"{each.get('class')} {each.get('style')}"):
-            continue
-        for name in (each.get("class"), each.first("data-icon", "data-testid", "href", "xlink:href", "src")):
-            for sign, pattern in ICON_NAMES.items():
-                match = pattern.search(name[:SIGN_CHARS])
-                if match and (in_cell or ICON_SET.search(name[: match.start()])):
-                    return sign
+        names = each.get("class")[:SIGN_CHARS]
+        source = each.first("data-icon", "data-testid", "href", "xlink:href", "src")[-SIGN_CHARS:]
+        sign = named_sign(names, in_cell) or named_sign(source, in_cell)
+        if sign and not UNLIT_ICON.search(f"{names} {each.get('style')}"):
+            return sign
     return ""
 
 
