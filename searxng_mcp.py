@@ -823,7 +823,8 @@ CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 ONLY_LETTERS = re.sub(rb"[^a-z]", b" ", bytes(range(256)))
 # Classes that tell a state, a style or a topic, not what the element is: has-sidebar, md:top-nav, tag-cookies.
 DESCRIBING_CLASS = re.compile(
-    r"[\[:/]|^(?:has|with|no|is|not|tag|category|format|tone|type)[-_]|-(?:with|has|no)-|-(?:true|false|(?:en|dis)abled)$"
+    r"[\[:/]|^(?:has|with|no|is|not|tag|category|format|tone|type)[-_]|-(?:with|has|no)-"
+    r"|-(?:true|false|enabled|disabled)$"
 )
 SHOWN_ON_SOME_SCREEN = re.compile(r":(?:block|flex|grid|inline|table)|d-\w\w-")
 
@@ -1773,6 +1774,36 @@ def relate(node: Node, ids: Mapping[str, Node]) -> None:
         mend_role(node, role)
 
 
+ICON_NAMES = {
+    "✓": re.compile(r"(?<![a-z])(?:check|checkmark|tick|yes)\b|^CheckIcon"),
+    "✗": re.compile(r"(?<![a-z])(?:close|cross|times|xmark)\b|(?<=-)x(?:-circle|(?![\w-]))|^CloseIcon"),
+}
+# Before such a word, only the name of a set of icons shows that it is no calendar-check or twitter-x.
+ICON_SET = re.compile(r"(?:^|[\s#])(?:(?:bi|fa|feather|glyphicon|icon|lucide|mdi|octicon|tabler-icon)-)?$")
+UNLIT_ICON = re.compile(r"(?<![\w:-])(?:hidden|invisible|opacity-0|d-none|display: ?none)\b")
+
+
+@lru_cache(maxsize=4096)
+def named_sign(name: str, in_cell: bool) -> str:
+    """In a table, any likely name will do."""
+    for sign, pattern in ICON_NAMES.items():
+        match = pattern.search(name)
+        if match and (in_cell or ICON_SET.search(name[: match.start()])):
+            return sign
+    return ""
+
+
+def icon_sign(icon: Node, *, in_cell: bool = False) -> str:
+    """A tick or a cross, by the name of an icon or of what is within it."""
+    for each in icon.glance():
+        names = each.get("class")[:SIGN_CHARS]
+        source = each.first("data-icon", "data-testid", "href", "xlink:href", "src")[-SIGN_CHARS:]
+        sign = named_sign(names, in_cell) or named_sign(source, in_cell)
+        if sign and not UNLIT_ICON.search(f"{names} {each.get('style')}"):
+            return sign
+    return ""
+
+
 def is_remark(node: Node) -> bool:
     """A parameter's type after its name, or a badge after a heading."""
     parent = node.parent
@@ -1878,7 +1909,7 @@ BOX_LABEL = re.compile(
         | read\ (?:also|more|next) | also\ read | leave\ a\ (?:comment|reply) | about\ the\ author | über\ den\ autor
         | (?:ähnliche|neueste|verwandte|weitere)\ (?:artikel|beiträge).* | mehr\ (?:themen|zum\ thema)
         | lesen\ sie\ (?:auch|mehr).* | (?:das\ könnte.*)?auch\ interess\w+ | (?:zum\ )?weiterlesen
-        | weiterführende\w*\ \w+ | schon\ gelesen | lesetipp
+        | schon\ gelesen | lesetipp
         | (?:à\ )?lire\ aussi | (?:leia|veja|lee)\ tamb\w+ | add\ to\ (?:bag|cart|wishlist) | quick\ (?:shop|view)
         | \d+\ min(?:ute)?s?\ read | (?:(?:image\ |photo\ )?cr[eé]dito?|fotos?):.* | ©.* )\W*""",
     re.I | re.X,
@@ -1904,36 +1935,6 @@ BULK = 0.6
 MOST = 0.7
 NEARLY_ALL = 0.8
 ALL_BUT_A_LINE = 0.9
-
-
-ICON_NAMES = {
-    "✓": re.compile(r"(?<![a-z])(?:check|checkmark|tick|yes)\b|^CheckIcon"),
-    "✗": re.compile(r"(?<![a-z])(?:close|cross|times|xmark)\b|(?<=-)x(?:-circle|(?![\w-]))|^CloseIcon"),
-}
-# Before such a word, only the name of a set of icons shows that it is no calendar-check or twitter-x.
-ICON_SET = re.compile(r"(?:^|[\s#])(?:(?:bi|fa|feather|glyphicon|icon|lucide|mdi|octicon|tabler-icon)-)?$")
-UNLIT_ICON = re.compile(r"(?<![\w:-])(?:hidden|invisible|opacity-0|d-none|display: ?none)\b")
-
-
-@lru_cache(maxsize=4096)
-def named_sign(name: str, in_cell: bool) -> str:
-    """In a table, any likely name will do."""
-    for sign, pattern in ICON_NAMES.items():
-        match = pattern.search(name)
-        if match and (in_cell or ICON_SET.search(name[: match.start()])):
-            return sign
-    return ""
-
-
-def icon_sign(icon: Node, *, in_cell: bool = False) -> str:
-    """A tick or a cross, by the name of an icon or of what is within it."""
-    for each in icon.glance():
-        names = each.get("class")[:SIGN_CHARS]
-        source = each.first("data-icon", "data-testid", "href", "xlink:href", "src")[-SIGN_CHARS:]
-        sign = named_sign(names, in_cell) or named_sign(source, in_cell)
-        if sign and not UNLIT_ICON.search(f"{names} {each.get('style')}"):
-            return sign
-    return ""
 
 
 def stands_alone(node: Node) -> bool:
@@ -2051,10 +2052,13 @@ def is_substance(node: Node) -> bool:
 
 
 def afterthoughts(core: Node) -> list[Node]:
-    """The boxes of short lines that follow a story."""
+    """The boxes of short lines that follow a story. Text that is wrapped as the story is belongs to it."""
+    wrappers = set(map(kind_of, core.lineage())) - {("div", "")}
     boxes = []
     for node in below(core):
         if node.tag in TEXT_BLOCKS or node.holds & (TABLE | CALLOUT | FOOTNOTE):
+            continue
+        if kind_of(node) in wrappers and all(map(in_sentence, outward_links(node))):
             continue
         if stands_alone(node) and not pick(bundle([node]), BLOCK, is_substance):
             boxes.append(node)

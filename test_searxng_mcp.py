@@ -796,6 +796,7 @@ SELECTION = {
     "class that tells a state": f'{STORY}<div class="sidebar-enabled">Keep</div><div class="sidebar">Clutter</div>',
     "short sections after a story": f"{POST}<div>{STORY}</div><p>Keep<div><h2>Keep</h2><ol><li>Keep</ol></div>"
     "<div><details>Keep</details></div><div><figure>Keep</figure></div>",
+    "short part of a story": f'{POST}<div class="text">{STORY}</div><p>Keep<div class="text"><p>Keep</div>',
     "sentence after a story": f"{POST}<div>{STORY}</div>Call <b>Keep</b> before it is too late.",
     "collapsed callouts": f'{STORY}<div class="note dropdown">Keep</div><details class="sd-dropdown">Keep</details>'
     '<div class="dropdown">Clutter</div>',
