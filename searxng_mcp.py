@@ -90,7 +90,7 @@ from typing import (
     get_args,
     get_type_hints,
 )
-from urllib.parse import quote, unquote, urlencode, urljoin
+from urllib.parse import quote, unquote, unquote_plus, urlencode, urljoin
 from weakref import WeakValueDictionary
 
 import anyio
@@ -1421,7 +1421,6 @@ TEX_WRAPPER = re.compile(r"\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\$\$?([^$]+)\$\$?|\
 TEX_COMMAND = re.compile(r"\\[a-z]{2,20}\{|[\^_]\{")
 TYPESET_CLASS = re.compile(r"\bkatex(?!-(?:error|eq))|\bMathJax")  # their text is glyphs, in the order of drawing
 TEX_IN_JSON = re.compile(r'Expression": ?("(?:[^"\\]|\\["\\/n])*+")')
-TEX_IN_URL = re.compile(r"/(?:\w+\.)?latex\?(?P<plain>[^&]+)|/latex\.php\?latex=(?P<form>[^&]+)|/quicklatex")
 MAX_FORMULA_CHARS = 5000
 MATHML_FORMS = {
     "mfrac": r"\frac{0}{1}",
@@ -2550,7 +2549,7 @@ def is_fold(node: Node) -> bool:
 
 
 def is_within_line(block: Node) -> bool:
-    """As the wrapper of a word that has a tooltip is."""
+    """A word with a tooltip may be wrapped in a <div>, which starts no new line."""
     return block.parent.tag == "span" and is_line(block.parent.parent)
 
 
@@ -2773,6 +2772,7 @@ def term_of(node: Node) -> str:
 
 LAZY_SOURCE = re.compile(r"data(?:-lazy|-original|-[\w-]*src)?")
 NAMES_FILE = re.compile(r"[./]")
+TEX_IN_URL = re.compile(r"/(?:\w+\.)?latex\?(?P<plain>[^&]+)|/latex\.php\?latex=(?P<form>[^&]+)|/quicklatex")
 MAX_ALT_CHARS = 500
 SAYS_NOTHING = re.compile(r"\S*$|.*\.(?:png|jpe?g|gif|webp|svg)$|.*\b(?:logo|icon|avatar|thumbnail)\b", re.I | re.A)
 EMBED_PIXELS = 60  # a lower frame is a button or a tracker
@@ -2785,8 +2785,7 @@ def pictured_tex(image: Node, alt: str) -> str:
         return alt if TEX_COMMAND.search(alt) else ""
     if alt and not alt.startswith("Rendered by"):
         return alt
-    plain, form = typeset.groups("")
-    return unquote(plain or form.replace("+", " "))
+    return unquote(typeset["plain"] or "") or unquote_plus(typeset["form"] or "")
 
 
 def is_described(image: Node, alt: str) -> bool:
@@ -4553,10 +4552,9 @@ def stand_in_for(page: Page, text: str, leniency: int) -> StandIn | None:
 
 
 def require_content(page: Page, leniency: int = 1) -> Page:
-    text = page.document.text
-    if len(text) > SUSPECT_CHARS or text.count(" ") > StandIn.most_chars * leniency:
+    if len(page.document.text) > SUSPECT_CHARS:
         return page
-    text = without_links(text).strip()
+    text = without_links(page.document.text).strip()
     if not re.search(r"\w", text):
         raise Failure("the page is blank, or a script fills it in")
     if stand_in := stand_in_for(page, text, leniency):
@@ -7462,14 +7460,14 @@ class Listing:
         return fitting(clipped, share, self.form.size)
 
     def extras(self) -> dict[str, list[str]]:
-        room = self.request.max_chars // 4
-        most = room // 2
+        def size(extra: Extra) -> int:
+            return self.form.size(f"{extra.kind}: {extra.text}")
+
+        share = self.request.max_chars // 4
+        clipped = [replace(extra, text=clip(extra.text, share // 2)) for extra in self.results.extras]
         extras = defaultdict(list)
-        for extra in self.results.extras:
-            text = clip(extra.text, most)
-            room -= self.form.size(f"{extra.kind}: {text}")
-            if room >= 0:
-                extras[extra.kind].append(text)
+        for extra in fitting(clipped, share, size):
+            extras[extra.kind].append(extra.text)
         return extras
 
     def hit(self, at: int, snippet_chars: int, passages: str = NO_PASSAGE) -> str:
