@@ -3435,7 +3435,7 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
         has_text=has_text,
         refresh="" if refresh == url else refresh,
         anchors=anchors,
-        omitted=frozenset(ids).union(menu_ids).difference(anchors),
+        omitted=frozenset(ids).union(menu_ids).difference(anchors, [""]),  # an empty id is no place
         entries=entries,
     )
 

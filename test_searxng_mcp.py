@@ -1,5 +1,6 @@
 """Tests in the order of the module's sections. Tools are called through a real MCP client, against loopback stubs."""
 
+import ast
 import asyncio
 import base64
 import gc
@@ -332,6 +333,11 @@ def test_socks_proxy_without_socksio_names_the_fix():
 def test_no_section_redefines_a_name_of_another():
     names = re.findall(r"^(?:async def |def |class )?(\w+)(?: =|\()", Path(searxng_mcp.__file__).read_text(), re.M)
     assert [name for name, times in Counter(names).items() if times > 1] == []
+
+
+def test_module_stays_within_its_cap_on_size():
+    tree = ast.parse(Path(searxng_mcp.__file__).read_text(encoding="utf-8"))
+    assert sum(isinstance(node, ast.expr | ast.stmt) for node in ast.walk(tree)) <= 41_000
 
 
 def test_reference_lists_the_settings_and_tools_of_the_code():
@@ -1406,6 +1412,12 @@ async def test_what_names_nothing_is_said_so(world, call):
     assert "-X \\<option>**\n\n**--extra=\\<option>**\n\nPass it on." in await call.ok(
         "read_url", url="http://site.example/", query="-X"
     )
+
+
+async def test_empty_id_names_no_place(world, call):
+    world.site.serve("/", f'<nav id="">Menu</nav>{ARTICLE}')
+    assert "Menu" not in await call.ok("read_url", url="http://site.example/")
+    assert len(world.site.requests) == 1
 
 
 async def test_offsets_of_an_outside_page_hold_after_a_section_was_read_locally(world, tiers):
