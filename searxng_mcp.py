@@ -90,7 +90,7 @@ from typing import (
     get_args,
     get_type_hints,
 )
-from urllib.parse import quote, unquote, unquote_plus, urlencode, urljoin
+from urllib.parse import quote, unquote, urlencode, urljoin
 from weakref import WeakValueDictionary
 
 import anyio
@@ -751,7 +751,7 @@ SIGNS = {
         <address> <article> <aside> <blockquote> <body> <caption> <center> <dd> <details> <dialog> <dir> <div> <dl>
         <dt> <fieldset> <figcaption> <figure> <footer> <form> <h1> <h2> <h3> <h4> <h5> <h6> <head> <header> <hgroup>
         <hr> <html> <legend> <li> <main> <menu> <nav> <noscript> <ol> <p> <pre> <section> <summary> <table> <tbody>
-        <td> <textarea> <tfoot> <th> <thead> <tr> <ul> <xmp>""",
+        <td> <textarea> <tfoot> <th> <thead> <tr> <ul> <xmp> [role=cell] [role=columnheader] [role=rowheader]""",
     HEADING: "<h1> <h2> <h3> <h4> <h5> <h6>",
     TITLE: "<h1>",
     PRE: "<pre> <textarea> <xmp>",
@@ -1422,34 +1422,7 @@ TEX_COMMAND = re.compile(r"\\[a-z]{2,20}\{|[\^_]\{")
 TYPESET_CLASS = re.compile(r"\bkatex(?!-(?:error|eq))|\bMathJax")  # their text is glyphs, in the order of drawing
 TEX_IN_JSON = re.compile(r'Expression": ?("(?:[^"\\]|\\["\\/n])*+")')
 MAX_FORMULA_CHARS = 5000
-MATHML_FORMS = {
-    "mfrac": r"\frac{0}{1}",
-    "mover": r"\overset{1}{0}",
-    "mroot": r"\sqrt[{1}]{0}",
-    "msub": "{0}_{1}",
-    "msubsup": "{0}_{1}^{2}",
-    "msup": "{0}^{1}",
-    "munder": r"\underset{1}{0}",
-    "munderover": "{0}_{1}^{2}",
-}
-MATHML_SEPARATORS = {"mfenced": ",", "mtable": r" \\ ", "mtr": " & "}
-MATHML_UNSHOWN = word_set("annotation annotation-xml mphantom")
-MATHML_UNSPELT = word_set("apply menclose mlongdiv mmultiscripts mstack")  # in a row, their parts say something else
-
-
-def spelt_as_tex(node: Node) -> str:
-    parts = [spelt_as_tex(each) for each in node.children if isinstance(each, Node) and each.tag not in MATHML_UNSHOWN]
-    if not parts:
-        return re.sub(r"(?=[{}%])", r"\\", node.text().strip())
-    form = MATHML_FORMS.get(node.tag, "")
-    if re.fullmatch(r"0[.0]*[a-z]*", node.get("linethickness")):  # as in a binomial
-        form = r"{{{0} \atop {1}}}"
-    if len(re.findall(r"\{\d", form)) == len(parts):
-        return form.format(*(f"{{{part}}}" for part in parts))
-    text = MATHML_SEPARATORS.get(node.tag, "").join(parts)
-    if node.tag == "mfenced":
-        return node.attrs.get("open", "(") + text + node.attrs.get("close", ")")
-    return rf"\sqrt{{{text}}}" if node.tag == "msqrt" else text
+ROW_MATHML = word_set("math mi mn mo mrow mtext")
 
 
 def tex_line(tex: str) -> str:
@@ -1484,15 +1457,17 @@ def is_formula(node: Node) -> bool:
 
 
 def formula_text(node: Node) -> str:
-    """A formula's own TeX, wherever the page keeps it, or else its MathML spelt as TeX, or else a mark."""
+    """A formula's own TeX, wherever the page keeps it, or else a mark."""
     inner = list(node.walk())
-    math = next((each for each in inner if each.tag == "math"), node)
     annotations = (each.text() for each in inner if "tex" in each.get("encoding").lower())
     attributes = filter(None, (each.first(*TEX_ATTRIBUTES) for each in inner))
-    tex = typed_tex(node) or next(annotations, "") or next(attributes, "")
-    if not tex and math.tag == "math" and MATHML_UNSPELT.isdisjoint(each.tag for each in inner):
-        tex = spelt_as_tex(math)
-    return delimited(tex)
+    return delimited(typed_tex(node) or next(annotations, "") or next(attributes, "") or unstacked_text(node))
+
+
+def unstacked_text(formula: Node) -> str:
+    """The text of MathML that is a plain row of signs. Without its layout, a fraction or a power would mislead."""
+    math = formula.find("math") or formula
+    return math.text() if all(each.tag in ROW_MATHML for each in math.walk()) else ""
 
 
 def delimited(tex: str) -> str:
@@ -1570,7 +1545,6 @@ CODE_LANGUAGE = re.compile(
 LANGUAGE_ATTRIBUTES = ("data-language", "data-lang", "data-code-language", "data-enlighter-language", "language")
 LANGUAGE_NAME = re.compile(r"[\w+#-]{1,30}")
 NO_LANGUAGES = word_set("auto default en id none plaintext sourceCode")
-LANGUAGE_CHARS = 16
 CODE_WRAPPERS = 6  # Sphinx has five around numbered lines
 
 
@@ -1585,30 +1559,13 @@ def languages_of(node: Node) -> Iterator[str]:
             yield name
 
 
-def labelled_language(label: Node, known: str) -> str:
-    """The language, if that is all that an element above the code says."""
-    if label.size >= LANGUAGE_CHARS or label.holds & PRE:
-        return ""
-    if label.tag not in ("div", "figcaption", "span"):
-        return ""
-    word = label.text().strip().lower()
-    is_named = any("lang" in each.get("class") for each in label.glance())
-    if word == known.lower() or (is_named and word.isalnum()):
-        return word
-    return ""
-
-
 def mend_language(code: Node) -> None:
-    """Find the language on the code or a wrapper of it, or in a label above it, which is then no text of its own."""
+    """Find the language on the code or on a wrapper of it."""
     most = code.size * 2 + LABEL_CHARS  # with line numbers and a title
     around = islice(code.lineage(), CODE_WRAPPERS)
     wrappers = [each for each in around if each.size < most]
     holders = [code.find("code") or code, *code.parts()[:1], *wrappers]
     code.label = next(chain(*map(languages_of, holders)), code.label)
-    for label in map(Node.previous, wrappers[:3]):
-        if language := labelled_language(label, code.label):
-            code.label = code.label or language
-            drop([label])
 
 
 TAB_TAGS = word_set("a button label li")
@@ -1720,33 +1677,12 @@ def mark_footnote(raised: Node, ids: Mapping[str, Node]) -> None:
 
 
 GIST = re.compile(r"(?P<page>https://gist\.github\.com/[\w/-]+)\.js(?:\?.*)?")
-CELL_TAGS = {"cell": "td", "columnheader": "th", "rowheader": "th"}
-
-
-def is_plain_cell(node: Node) -> bool:
-    return node.get("role") in CELL_TAGS and not node.first("aria-colspan", "aria-rowspan", "aria-colindex")
-
-
-def mend_table(table: Node) -> None:
-    """Make a table of what has the role of one, if all of its text is in cells."""
-    rows = []
-    for part in table.parts():
-        rows += part.parts() if part.get("role") == "rowgroup" else [part]
-    cells = [cell for row in rows for cell in row.children if isinstance(cell, Node)]
-    if sum(cell.size for cell in cells) == table.size and all(map(is_plain_cell, cells)):
-        table.become("table")
-        for row in rows:
-            row.become("tr")
-        for cell in cells:
-            cell.become(CELL_TAGS[cell.get("role")])
 
 
 def mend_role(node: Node, role: str) -> None:
     if role == "checkbox" and not node.size:
         state = {"checked": ""} if node.get("aria-checked") == "true" else {}
         node.become("input", {"type": "checkbox", **state})
-    elif role == "table":
-        mend_table(node)
     elif role == "main" and node.size > LITTLE_TEXT:
         node.mark(MAIN)
     elif role == "tab" and not outward_links(node):
@@ -2544,15 +2480,6 @@ def is_line_number(node: Node) -> bool:
     return is_number and bool(UNCOPIED.search(str(node.attrs)))
 
 
-def is_fold(node: Node) -> bool:
-    return node.tag == "summary" and "collapsed line" in node.text()
-
-
-def is_within_line(block: Node) -> bool:
-    """A word with a tooltip may be wrapped in a <div>, which starts no new line."""
-    return block.parent.tag == "span" and is_line(block.parent.parent)
-
-
 def diff_sign(node: Node) -> str:
     """The sign that a style sheet puts before a changed line, unless its text begins with it."""
     sign = DIFF_SIGNS.get(node.marks & (ADDED | REMOVED))
@@ -2593,8 +2520,8 @@ class CodeText:
                 after_line = False
             elif child.tag == "br":
                 self.add("\n")
-            elif not is_fold(child) and not is_line_number(child):
-                begins_line = is_line(child) or (child.tag in LINE_TAGS and not is_within_line(child))
+            elif not is_line_number(child):
+                begins_line = is_line(child) or (child.tag in LINE_TAGS and node.tag != "span")
                 if begins_line and (after_line or child.marks & BLOCK):
                     self.end_line()
                 self.element(child, begins_line)
@@ -2611,41 +2538,7 @@ class CodeText:
             self.end_line()
 
 
-LIST_STYLES = {  # by the `type` that means the same
-    "a": re.compile(r"lower-?(?:alpha|latin)"),
-    "A": re.compile(r"upper-?(?:alpha|latin)"),
-    "i": re.compile(r"lower-?roman"),
-    "I": re.compile(r"upper-?roman"),
-}
 JOINING_TAGS = word_set("br ol p pre ul")
-ROMAN_UNITS = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
-
-
-def numbering_of(listing: Node) -> str:
-    """As the attribute `type` gives it."""
-    style = listing.get("style")[:SIGN_CHARS]
-    style += listing.get("class")[:SIGN_CHARS]
-    for kind, pattern in LIST_STYLES.items():
-        if pattern.search(style):
-            return kind
-    return listing.get("type")
-
-
-def item_marker(listing: Node, count: int) -> str:
-    """CommonMark counts only in digits, so a letter or a Roman numeral follows a bullet."""
-    if listing.tag != "ol":
-        return "- "
-    kind = numbering_of(listing)
-    if kind in ("a", "A") and 0 < count <= 26:
-        numeral = chr(ord(kind) + count - 1)
-    elif kind in ("i", "I") and 0 < count < 40:
-        tens, units = divmod(count, 10)
-        numeral = "x" * tens + ROMAN_UNITS[units]
-    else:
-        return f"{max(count, 0)}. "
-    if kind.isupper():
-        numeral = numeral.upper()
-    return f"- {numeral}. "
 
 
 def list_items(listing: Node) -> list[list[Node]]:
@@ -2772,20 +2665,10 @@ def term_of(node: Node) -> str:
 
 LAZY_SOURCE = re.compile(r"data(?:-lazy|-original|-[\w-]*src)?")
 NAMES_FILE = re.compile(r"[./]")
-TEX_IN_URL = re.compile(r"/(?:\w+\.)?latex\?(?P<plain>[^&]+)|/latex\.php\?latex=(?P<form>[^&]+)|/quicklatex")
+TYPESETTER_URL = re.compile(r"/(?:\w+\.)?latex(?:\.php)?\?|/quicklatex")
 MAX_ALT_CHARS = 500
 SAYS_NOTHING = re.compile(r"\S*$|.*\.(?:png|jpe?g|gif|webp|svg)$|.*\b(?:logo|icon|avatar|thumbnail)\b", re.I | re.A)
 EMBED_PIXELS = 60  # a lower frame is a button or a tracker
-
-
-def pictured_tex(image: Node, alt: str) -> str:
-    """The formula that an image shows, if it is one."""
-    typeset = TEX_IN_URL.search(image.get("src"))
-    if not typeset:
-        return alt if TEX_COMMAND.search(alt) else ""
-    if alt and not alt.startswith("Rendered by"):
-        return alt
-    return unquote(typeset["plain"] or "") or unquote_plus(typeset["form"] or "")
 
 
 def is_described(image: Node, alt: str) -> bool:
@@ -3088,8 +2971,8 @@ class Writer:
             sheet.gap = "\n"
         for item in items:
             count = number(item[0].attrs.get("value"), count)
-            marker = item_marker(node, count)
-            width = sheet.indent(marker, " " * (marker.index(" ") + 1))
+            marker = f"{max(count, 0)}. " if node.tag == "ol" else "- "
+            width = sheet.indent(marker, " " * len(marker))
             self.blocks(item)
             if sheet.gap and sheet.opening == sheet.margin:  # the item was not empty
                 sheet.gap = "\n"
@@ -3213,8 +3096,8 @@ class Writer:
         if node.get("aria-hidden") == "true":
             return ""
         alt = one_line(node.get("alt"))[:MAX_ALT_CHARS]
-        if tex := pictured_tex(node, alt):
-            return tex_markup(delimited(tex))
+        if TEX_COMMAND.search(alt) or TYPESETTER_URL.search(node.get("src")):
+            return tex_markup(delimited(alt))
         if "emoji" in node.get("class"):
             return alt
         if not is_described(node, alt):
