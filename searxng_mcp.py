@@ -60,7 +60,7 @@ import unicodedata
 import zlib
 from bisect import bisect_left, bisect_right
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
@@ -72,7 +72,7 @@ from html import escape as escape_html
 from html import unescape
 from http.client import responses
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
-from itertools import accumulate, chain, count, dropwhile, islice, pairwise, repeat, starmap, zip_longest
+from itertools import accumulate, chain, count, dropwhile, groupby, islice, pairwise, repeat, starmap, zip_longest
 from operator import attrgetter, or_
 from pathlib import Path
 from typing import (
@@ -514,6 +514,10 @@ TIME_SPELLINGS = {
     "month": PAST + "(?:1? ?m(?:onth)?|30[ _]?d(?:ays)?|monthly)",
     "year": PAST + "(?:1? ?y(?:ear)?|365[ _]?d(?:ays)?|12[ _]?months|yearly)",
 }
+# In quotes, all symbols, or one word with symbols at an end, like -X or C++. A search by words would lose the symbols.
+EXACT_QUERY = re.compile(
+    r"""["“`](?P<quoted>[^"“”`]+)["”`] | (?:[^\w\s]|_)[\W_]* | (?:--?|[$@])[\w-]+ | \w+[+\#]+""", re.X
+)
 SAFESEARCH_LEVELS = ("off", "moderate", "strict")  # SearXNG takes their indexes
 
 
@@ -574,7 +578,9 @@ class SearchRequest:
     """Search the web. Returns ranked titles, URLs and snippets. To answer a question in one call, set read_top: the
     passages of the top pages that match the query come too."""
 
-    query: Annotated[str, Parameter("Search words; site:example.org and -site: work")] = field(kw_only=False)
+    query: Annotated[str, Parameter("The words that the page would use; site:example.org and -site: work")] = field(
+        kw_only=False
+    )
     more_queries: Annotated[
         Sequence[str], Parameter("Up to 3 further queries, merged in; for comparisons", several(text_of, "\n", 3))
     ] = ()
@@ -600,13 +606,23 @@ class SearchRequest:
 class View:
     """What to show of a page."""
 
-    query: Annotated[str, Parameter("Return only the passages that answer this")] = ""
+    query: Annotated[
+        str, Parameter("Return only the passages that answer this. Use the page's likely words, and synonyms")
+    ] = ""
     find: Annotated[str, Parameter("Return every place with this exact text")] = ""
     section: Annotated[str, Parameter("Return only this heading's section, or this function, class or option")] = ""
     paragraph_range: Annotated[str, Parameter("Like 3, 2-5 or 10-", paragraph_text)] = ""
     read_headings: Annotated[bool, Parameter("Return only the outline", boolean)] = False
     max_chars: MaxChars = 0
     links: Annotated[bool, Parameter("false drops link targets, which saves tokens", boolean)] = True
+
+    @property
+    def needle(self) -> str:
+        """The exact text to look for, if any."""
+        exact = EXACT_QUERY.fullmatch(self.query)
+        if self.find or not exact:
+            return self.find
+        return (exact["quoted"] or "").strip() or exact[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -1351,6 +1367,8 @@ class Statements:
         name = node.first("property", "name", "itemprop", "http-equiv").lower()
         if name == "refresh" and node.parent.tag == "noscript":
             return
+        if "itemscope" in node.attrs:  # it is a thing with many properties, like a person
+            node = next((each for each in node.glance() if each.get("itemprop") == "name"), bundle([]))
         value = node.first("content", "href", "datetime")
         self.values[name].append(value or node.text()[:SIGN_CHARS])
 
@@ -1369,7 +1387,11 @@ class Statements:
         return next(iter(self.all(names)), "")
 
     def facts(self) -> Facts:
-        authors = (name for name in self.all("author @author article:author dc.creator") if "://" not in name)
+        authors = (
+            name
+            for name in self.all("author @author article:author dc.creator")
+            if "://" not in name and name[0] != "/"
+        )
         published = short_date(self.first(PUBLISHED_NAMES))
         updated = short_date(self.first("article:modified_time @dateModified"))
         if published and updated[:7] > published[:7]:  # in a later month
@@ -1705,6 +1727,8 @@ def relate(node: Node, ids: Mapping[str, Node]) -> None:
         node.become("embed", {"src": gist["page"], "title": "Gist"})
     elif not node.attrs.keys().isdisjoint(TEX_ATTRIBUTES):
         node.mark(FORMULA)
+    elif "accesskey" in node.attrs and node.get("rel") == "up" and node.parent.tag == "p":
+        node.parent.mark(CLUTTER)  # the "Next, Previous, Up" line above each of a manual's sections
     elif role:
         mend_role(node, role)
 
@@ -2807,6 +2831,10 @@ class Sheet:
             for term in each.terms
             if term and each.start < each.end < len(ends)
         ]
+        for earlier, entry in pairwise(entries):
+            entry.parent = earlier
+            while entry.parent and not entry.parent.start < entry.start < entry.parent.end:
+                entry.parent = entry.parent.parent
         return markdown, anchors, entries
 
 
@@ -3278,6 +3306,9 @@ def connect(telling: list[Node], ids: Mapping[str, Node]) -> None:
         place_streamed(part, ids)
     for node in telling:
         relate(node, ids)
+    accepted = [node for node in telling if "acceptedAnswer" in node.get("itemprop")]
+    if len(accepted) == 1:  # a list of questions and answers marks them all
+        accepted[0].label = "Accepted answer"
 
 
 def drop_classes(root: Node, names: frozenset[str]) -> None:
@@ -3344,6 +3375,15 @@ HEADING_LINE = re.compile(
            | (?<![^\n]\n) (?P<underlined>[^\s|>`~].{0,300}+) \n (?P<rule>={3,}+|-{3,}+) [ \r]*+$ )""",
     re.M | re.X,
 )
+NUMBERED_HEADING = re.compile(
+    r"""\n\r?\n (?P<title> (?:\d\d?|Appendix[ ][A-Z]|[A-Z](?=\.\d)) (?P<subsection>(?:\.\d\d?){0,5}) \.?
+        [ ]{1,9} [^\W\da-z].{0,80} ) (?<![.,:;\r]) (?=\r?\n)""",
+    re.X,
+)
+# A paragraph that is one name, or that begins with one in bold, with the further forms of that term below it.
+TERM_LINE = re.compile(
+    r"(?<=\n\n)(?P<bold>\*\*)?(?P<name>(?(bold)[^*\n]++|\S++))(?(bold).*+)\n\n(?:\*\*(?P=name).*+\n\n)*+"
+)
 TITLE_MARKUP = re.compile(r"\\(\W|_)|\*\*|[`¶]| #++\s*+$")
 UNDERLINE_LEVELS = {"=": 1, "-": 2}
 BLANK_LINES = re.compile(r"\n(?:[ \t\r]*+\n)++")
@@ -3360,9 +3400,12 @@ INLINE_MARKUP = re.compile(
 )
 # Markup that is not to be shown is overwritten with this and not cut out, so that offsets hold with links and without.
 FILLER = "\0"
-PASSAGE_CHARS = 1_000
-SHORTEST_PASSAGE_CHARS = 300
+PASSAGE_CHARS = 700
+SHORTEST_PASSAGE_CHARS = 150
 LEAD_IN_CHARS = 80  # a shorter paragraph, like a term or "For example:", goes with the one after it
+# A list, a table, code, a term or indented text belongs to the paragraph that introduces it.
+INTRODUCED_BLOCK = re.compile(r"[ \t]*+(?:[-*+•o] |\d{1,3}[.)] |\||```|~~~|\*\*.*\*\*\n)|  (?! )")
+LEADS_ON = re.compile(r"(?::|\n\n|--- \|\n)\Z")  # the end of a paragraph or of a table's header
 
 start_of = attrgetter("start")
 
@@ -3492,16 +3535,37 @@ class Document:
     def headings(self) -> list[Section]:
         headings: list[Section] = []
         parent = None
-        for match in HEADING_LINE.finditer(self.text) if self.is_markdown else ():
-            if self.fence_at(match.start()):
-                continue
-            level = heading_level(match)
+        for start, level, title in sorted(self.marked_headings() + self.numbered_headings()):
             while parent and parent.level >= level:
-                parent.end = match.start()
+                parent.end = start
                 parent = parent.parent
-            parent = Section(heading_title(match), match.start(), len(self.text), level, parent)
+            parent = Section(title, start, len(self.text), level, parent)
             headings.append(parent)
         return headings
+
+    def marked_headings(self) -> list[tuple[int, int, str]]:
+        """The offset, level and title of each of Markdown's headings."""
+        lines = HEADING_LINE.finditer(self.text) if self.is_markdown else ()
+        marked = (line for line in lines if not self.is_preformatted(line.start()))
+        return [(line.start(), heading_level(line), heading_title(line)) for line in marked]
+
+    def numbered_headings(self) -> list[tuple[int, int, str]]:
+        """The same for lines like "5.2. Ping" in preformatted text. With no subsection among them, they are a list."""
+        lines = [line for line in NUMBERED_HEADING.finditer(self.text) if self.is_preformatted(line.start("title"))]
+        if not any(line["subsection"] for line in lines):
+            return []
+        return [(line.start("title"), 2 + line["subsection"].count("."), one_line(line["title"])) for line in lines]
+
+    def is_preformatted(self, offset: int) -> bool:
+        return not self.is_markdown or bool(self.fence_at(offset))
+
+    @cached_property
+    def bare_terms(self) -> list[Section]:
+        """Definitions under a plain or bold line. Such a line is a term if an anchor or a table's row has its name."""
+        names = {*self.anchors, *(entry.title for entry in self.entries)}
+        lines = [line for line in TERM_LINE.finditer(self.text) if line["name"] in names]
+        ends = sorted([*map(re.Match.start, lines), *map(start_of, self.headings), len(self.text)])
+        return [Section(line["name"], line.start(), ends[bisect_right(ends, line.start())]) for line in lines]
 
     @cached_property
     def line_starts(self) -> list[int]:
@@ -3537,9 +3601,15 @@ class Document:
         fence = last_begun(self.fences, offset - 1)
         return fence if fence and offset < fence.end else None
 
-    def entry_at(self, offset: int) -> Section | None:
+    def entries_at(self, offset: int) -> list[Section]:
+        """The definitions that hold an offset, the outermost first."""
+        entries: list[Section] = []
         entry = last_begun(self.entries, offset)
-        return entry if entry and offset < entry.end else None
+        while entry:
+            if offset < entry.end:
+                entries.insert(0, entry)
+            entry = entry.parent
+        return entries
 
     def table_head(self, offset: int) -> str:
         """The header of the table in whose midst a row starts."""
@@ -3572,6 +3642,16 @@ class Document:
             for part in Part(self, start, end).split():
                 passages[part.start, part.end] = part.searchable()
         return passages
+
+    @cached_property
+    def unit_starts(self) -> list[int]:
+        """The offsets of the paragraphs that begin a new thought, and the length of the text."""
+        starts = [0]
+        for before, paragraph in pairwise(self.whole().paragraphs()):
+            is_announced = before.shown().rstrip().endswith((":", "**"))
+            if not is_announced and not INTRODUCED_BLOCK.match(self.text, paragraph.start):
+                starts.append(paragraph.start)
+        return [*starts, len(self.text)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -3653,17 +3733,27 @@ class Part:
                 yield from self.between(start, paragraph.end).pieces(int(even_size * 1.2))  # to end at a sentence
                 size = 0
 
-    def with_whole_code(self) -> Part:
-        before = self.document.fence_at(self.start) or self
-        after = self.document.fence_at(self.end) or self
-        return self.document.whole().between(before.start, after.end)
+    def completed(self, most: float) -> Part:
+        """The passage with the rest of its section, definition, list, table or code, if that fits in `most`."""
+        document, start, end = self.document, self.start, self.end
+        starts = document.unit_starts
+        unit = Part(document, starts[bisect_right(starts, start) - 1], starts[bisect_left(starts, end)])
+        heading = last_begun(document.headings, start)
+        for around in (heading, *document.entries_at(start), unit, document.fence_at(start)):
+            if around and around.end - around.start <= most:
+                return document.whole().between(around.start, max(around.end, end))
+        if LEADS_ON.search(self.shown()):
+            end = unit.between(end, unit.end).cut(PASSAGE_CHARS).end
+        return Part(document, start, end)
 
     def searchable(self) -> str:
-        """Its words, with those of the heading and the table header that it stands under."""
+        """Its words, with those of the heading, the terms and the table header that it stands under."""
         heading = last_begun(self.document.headings, self.start)
-        title = heading.title if heading else ""
-        table_head = self.document.table_head(self.start)
-        return folded(f"{title}\n{table_head}{self.shown()}")
+        titles = [section.title for section in (heading, *self.terms_above()) if section]
+        return folded(" ".join([*titles, self.document.table_head(self.start), self.shown()]))
+
+    def terms_above(self) -> list[Section]:
+        return [entry for entry in self.document.entries_at(self.start) if entry.start < self.start]
 
     def path(self) -> str:
         """The headings that it stands under, and the term or the page of a PDF that it is in."""
@@ -3673,10 +3763,8 @@ class Part:
             titles.insert(0, clip(heading.title, 35 if titles else 70))
             heading = heading.parent
         path = " > ".join(titles)
-        entry = self.document.entry_at(self.start)
-        if entry and entry.start < self.start and entry.title[:30] not in path:
-            return join_filled(" > ", path, clip(entry.title, 35))
-        return path
+        terms = [clip(term.title, 35) for term in self.terms_above()[:2] if term.title[:30] not in path]
+        return join_filled(" > ", path, *terms)
 
     def labelled(self, lines: str = "") -> str:
         """Under a label that marks the gap before it, and says where it is."""
@@ -3720,9 +3808,31 @@ QUERY_WORD = re.compile(
 MAX_QUERY_GRAMS = 400  # each is a pass over the page
 MAX_CANDIDATES = 60
 SATURATION = 0.9  # this and the next are BM25's k1 and b
-LENGTH_PENALTY = 0.6
+LENGTH_PENALTY = 0.75
 FEWEST_TEXTS = 20  # on a shorter page, no word is known to be common
 WORD_SHARE = 0.6  # any text shares a few n-grams with any query, so a word counts only if this much of it is there
+
+# An answer often stands next to the words asked for, so a passage gets these shares of its neighbours' scores.
+SHARE_OF_PREVIOUS = 0.3
+SHARE_OF_NEXT = 0.2
+LEAD_BONUS = 0.3  # a share of the best score, for a match at the very start, where a page gives its main facts
+LEAD_BONUS_CHARS = 4_000  # the offset at which half of that bonus is left
+LATER_HIT_FACTOR = 0.94  # each hit of a search counts this much less than the one above it
+WEAKEST_SHARE = 0.4  # the share of the best score that a passage needs
+WEAKEST_SHARE_STEP = 0.005  # what is added to that share for each place down the ranking
+WHOLE_CHARS = 5_000  # the longest page, section, list or code that comes whole with the best passage
+WHOLE_SHARE = 0.7  # the most of a small reply that it may take
+SHORT_HIT_CHARS = 3_000  # the longest top hit that is given whole
+
+# The words that make a question of a topic, in English and German. In other languages, being common discounts them.
+QUESTION_WORDS = word_set("""
+    a about all an and any are as at be been by can could did do does don for from get has have how i if in into is it
+    its list many me much my not of on or s should t tell than that the their there these they this to us use used using
+    was we were what when where which who whom whose why will with would you your
+    auf bei das dem den der des die ein eine einem einen einer es fur gibt hat ich im ist kann man mit nach oder sich
+    sind und von wann war warum welche welchem welchen welcher welches wer werden wie wird wo wurde wurden zu""")
+SPACED_WORD = re.compile(r"[^\s,;/'’\u0e00-\u109f\u1780-\u17ff\u3000-\u9fff\uff00-\uffef]+")
+WORD_ENDING = re.compile(r"(?<=\w{4})\w{1,3}$")
 
 Word = list[str]  # as character n-grams, which match its inflections and compounds with no dictionary
 
@@ -3741,7 +3851,9 @@ def grams(text: str, size: int) -> list[str]:
 
 
 def query_words(query: str) -> Iterator[Word]:
-    for match in QUERY_WORD.finditer(folded(query)):
+    words = folded(query).split()
+    telling = [word for word in words if word not in QUESTION_WORDS]
+    for match in QUERY_WORD.finditer(" ".join(telling or words)):
         if match["ideographs"]:  # where words have no spaces between them, any run of characters may be one
             yield from ([pair, pair, *pair] for pair in grams(match[0], 2))
         elif match["unspaced"]:
@@ -3751,75 +3863,83 @@ def query_words(query: str) -> Iterator[Word]:
             yield grams(f" {match[0]} ", size)[:30]
 
 
-def bm25(words: list[Word], texts: list[str]) -> tuple[list[float], dict[str, float]]:
-    """The score of each text, and the weight of each n-gram."""
+def bm25(words: list[Word], texts: list[str]) -> list[float]:
+    """The score of each text by Okapi BM25, with the words' n-grams as its terms."""
     lengths = list(map(len, texts))
     mean = sum(lengths) / max(len(texts), 1)
     norms = [SATURATION * (1 - LENGTH_PENALTY + LENGTH_PENALTY * length / mean) for length in lengths]
     population = max(len(texts), FEWEST_TEXTS)
     word_sizes = {gram: len(word) for word in words for gram in word}
     scores = [0.0] * len(texts)
-    weights = {}
     for gram, word_size in word_sizes.items():
         counts = list(map(str.count, texts, repeat(gram)))
         holders = len(texts) - counts.count(0)
         rarity = math.log((population + 1) / (holders + 0.5))
         weight = rarity / math.sqrt(word_size)  # or a long word would outweigh a rare one
-        weights[gram] = weight
         for index, times in enumerate(counts):
             if times:
                 scores[index] += weight * times / (times + norms[index])
-    return scores, weights
+    return scores
 
 
-def grams_held(words: list[Word], text: str) -> set[str]:
-    """The n-grams of those words that the text has."""
-    held = set()
-    for word in words:
-        if sum(gram in text for gram in word) > len(word) * WORD_SHARE:
-            held.update(word)
-    return held
+def shares_a_word(words: list[Word], texts: Iterable[str]) -> bool:
+    return any(sum(gram in text for gram in word) > len(word) * WORD_SHARE for text in texts for word in words)
 
 
-def strength_needed(place: int) -> float:
-    """The share of the best score that a text needs: the further down the ranking, the more."""
-    return min(0.3 + place / 30, 0.75)
+def scores_in_context(scores: list[float], parts: Iterable[Part]) -> Iterator[float]:
+    """Each passage's score, raised by its neighbours', by a place near the page's start, and by the search's order."""
+    bonus = max(scores) * LEAD_BONUS
+    pages = groupby(zip(parts, scores, strict=True), key=lambda pair: pair[0].document)
+    for order, (_, pairs) in enumerate(pages):
+        passages, own = zip(*pairs, strict=True)
+        for passage, previous, score, following in zip(passages, [0, *own], own, [*own[1:], 0], strict=False):
+            if score:
+                score += bonus / (1 + passage.start / LEAD_BONUS_CHARS)
+            yield (score + previous * SHARE_OF_PREVIOUS + following * SHARE_OF_NEXT) * LATER_HIT_FACTOR**order
 
 
-def rank(query: str, texts: list[str]) -> list[int]:
-    """The indexes of the folded texts that match: the best, those that bring a new part of the query, and the rest."""
-    words = fitting(list(query_words(query)), MAX_QUERY_GRAMS, len)
-    scores, weights = bm25(words, texts)
-    candidates = nlargest(MAX_CANDIDATES, range(len(texts)), key=scores.__getitem__)
-    total = sum(weights.values())
-    news_needed = min(total * 0.12, 4)  # for the first match, one rare word of a long question is enough
-    leading, others = [], []
-    for place, index in enumerate(candidates):
-        held = grams_held(words, texts[index])
-        is_strong = scores[index] > scores[candidates[0]] * strength_needed(place)
-        if sum(weights[gram] for gram in held) > news_needed:
-            leading.append(index)
-            weights |= dict.fromkeys(held, 0)  # they are no longer news
-            news_needed = total * 0.2
-        elif is_strong and (held or place < 3):
-            others.append(index)
-    if not leading:
+def rank(query: str, passages: Mapping[str, Part]) -> list[Part]:
+    """The passages that match a query, the best first."""
+    words = fitting(query_words(query), MAX_QUERY_GRAMS, len)
+    texts = list(passages)
+    if not shares_a_word(words, texts):
         return []
-    return list(dict.fromkeys([candidates[0], *leading, *others]))
+    scores = scores_in_context(bm25(words, texts), passages.values())
+    best = nlargest(MAX_CANDIDATES, zip(scores, texts, strict=True))
+    top_score, _ = best[0]
+    return [
+        passages[text]
+        for place, (score, text) in enumerate(best)
+        if score > top_score * (WEAKEST_SHARE + place * WEAKEST_SHARE_STEP)
+    ]
 
 
-def best_passages(scopes: Sequence[Part], queries: Sequence[str]) -> list[Part]:
-    """The passages of all the scopes in one ranking, in which the queries take turns."""
-    parts, texts = [], []
+def passages_in(scopes: Iterable[Part]) -> dict[str, Part]:
+    """Each passage under its searchable text, so that one that is repeated, even on another page, counts once."""
+    passages: dict[str, Part] = {}
     for scope in scopes:
-        passages = scope.document.unlinked.passages
-        for start, end in passages:
+        texts = scope.document.unlinked.passages
+        for start, end in texts:
             if start < scope.end and end > scope.start:
                 part = scope.between(start, end)
-                parts.append(part)
-                texts.append(passages.get((part.start, part.end)) or part.searchable())
-    turns = zip_longest(*(rank(query, texts) for query in queries))
-    return [parts[index] for index in dict.fromkeys(chain(*turns)) if index is not None]
+                passages.setdefault(texts.get((part.start, part.end)) or part.searchable(), part)
+    return passages
+
+
+def absent_words(query: str, texts: Collection[str]) -> list[str]:
+    """The telling words of a query that no folded text has, with any ending or as part of another word."""
+    absent = []
+    for word in dict.fromkeys(SPACED_WORD.findall(query)):
+        letters = folded(word).strip()
+        stem = WORD_ENDING.sub("", letters)
+        if letters not in QUESTION_WORDS and not any(stem in text for text in texts):
+            absent.append(word.strip('.?!:()"“”'))
+    return absent
+
+
+def absence_notes(place: str, query: str, scopes: list[Part]) -> list[str]:
+    words = ", ".join(absent_words(query, passages_in(scopes)))
+    return [f"Not in {place}: {clip(literal(words), 80)}."] if words else []
 
 
 def narrowed(passage: Part, query: str, excess: int) -> Part:
@@ -3828,39 +3948,34 @@ def narrowed(passage: Part, query: str, excess: int) -> Part:
         return passage
     room = len(passage.text()) - excess
     pieces = list(passage.pieces(max(20, room * 2 // 3)))
-    best = rank(query, [piece.searchable() for piece in pieces]) or [0]
-    return pieces[best[0]]
+    best = rank(query, {piece.searchable(): piece for piece in pieces}) or pieces
+    return best[0]
 
 
 def choose_passages(ranked: list[Part], query: str, budget: int, measure: Callable[[str], int] = len) -> list[Part]:
-    """Those that fit. Each document's best comes first, and a block of code is whole where there is room."""
+    """The passages that fit. The better one is, the more of what belongs with it comes along."""
 
+    @cache
     def cost(part: Part) -> int:
         return measure(f"\n\n{part.labelled()}")
 
-    bests: dict[Document, Part] = {}
-    for part in ranked:
-        bests.setdefault(part.document, part)
-    share = budget // (len(bests) or 1)
-    openers = [narrowed(part, query, cost(part) - share) for part in bests.values()]
     chosen: list[Part] = []
-    for part in openers + ranked:
-        for form in (part.with_whole_code(), part):
-            if not is_among(part, chosen) and cost(form) <= budget:
-                chosen.append(form)
-                budget -= cost(form)
+    most = min(WHOLE_CHARS, budget * WHOLE_SHARE)
+    best = narrowed(ranked[0], query, cost(ranked[0]) - budget)
+    for place, part in enumerate([best, *ranked[1:]]):
+        for form in (part.completed(most / (1 + place / 2)), part):
+            wider = merged([*chosen, form])
+            if sum(map(cost, wider)) <= budget:
+                chosen = wider
+                break
     return chosen
 
 
-def is_among(part: Part, parts: list[Part]) -> bool:
-    return any(each.between(part.start, part.end) == part for each in parts)
-
-
 def merged(parts: Iterable[Part]) -> list[Part]:
-    """Parts of one document in their order, with those that touch made one."""
+    """Each document's parts in their order, with those that touch made one."""
     result: list[Part] = []
-    for part in sorted(parts, key=start_of):
-        if result and part.start <= result[-1].end:
+    for part in sorted(parts, key=lambda part: (id(part.document), part.start)):
+        if result and part.document is result[-1].document and part.start <= result[-1].end:
             before = result.pop()
             part = Part(part.document, before.start, max(before.end, part.end))
         result.append(part)
@@ -3875,7 +3990,7 @@ def merged(parts: Iterable[Part]) -> list[Part]:
 
 MORE_MATCHES = "\n\n[More matches: raise max_chars.]"
 NO_MATCH_CHARS = 3_000  # of the outline that stands in for passages
-AHEAD_CHARS = 800  # of the list of sections under a first page that is cut
+SECTION_LIST_CHARS = 800  # the longest list of sections under a cut page or under passages
 LINE_RANGE = re.compile(r"L(?P<first>\d{1,9})(?:C\d+)?(?:-L?(?P<last>\d{1,9})(?:C\d+)?)?")
 # The ways in which a title can hold a name, the strictest first.
 EXACT_TITLES = (
@@ -3935,7 +4050,8 @@ def nearest_titles(sections: list[Section], name: str) -> list[str]:
 
 def find_sections(document: Document, name: str) -> list[Section]:
     """A name may also be a path, as passages show them: Install > Linux."""
-    sections = [*document.headings, *document.entries]
+    terms = [term for term in document.bare_terms if not document.entries_at(term.start)]
+    sections = [*document.headings, *terms, *document.entries]  # a row that names such a term only indexes it
     *parents, last = name.split(" > ")
     if any(each.title == name for each in sections):
         parents, last = [], name
@@ -4006,7 +4122,7 @@ def select_fragment(document: Document, fragment: str) -> tuple[Part, str]:
         return page, f"#{name} names nothing here, so this is the whole page; try find or section."
     first_text = page.end - len(document.text[start:].lstrip())
     start = document.line_at(first_text).start
-    around = filter(None, (document.entry_at(start), last_begun(document.headings, start)))
+    around = filter(None, (*document.entries_at(start), last_begun(document.headings, start)))
     section = max(around, key=start_of, default=Section("the top", start, page.end))
     note = f"Section: {clip(section.title, 50)} (from the URL's #fragment; drop it for the whole page)"
     return section_part(document, section, start), note
@@ -4069,11 +4185,11 @@ def outline_view(part: Part, budget: int) -> str:
     return text
 
 
-def sections_ahead(part: Part, budget: int) -> str:
-    """As many headings as fit, the highest first, for a jump ahead."""
-    frame = "\n[Sections ahead, for section=: {}]"
-    headings = sorted(part.headings(), key=attrgetter("level"))
-    shown = fitting(headings, budget - len(frame), lambda heading: len(heading.title) + 2)
+def section_list(label: str, headings: list[Section], budget: int) -> str:
+    """A line with as many headings as fit, the highest first."""
+    frame = f"\n[{label}, for section=: {{}}]"
+    by_level = sorted(headings, key=attrgetter("level"))
+    shown = fitting(by_level, min(budget, SECTION_LIST_CHARS) - len(frame), lambda heading: len(heading.title) + 2)
     titles = [heading.title for heading in sorted(shown, key=start_of)]
     if len(shown) < len(headings):
         titles.append("…")
@@ -4087,25 +4203,40 @@ def text_view(part: Part, budget: int, *, is_first: bool) -> str:
     budget -= len(hint.format(part.end, part.end))
     ahead = ""
     if is_first:
-        share = min(AHEAD_CHARS, budget // 4)
-        ahead = sections_ahead(part.between(part.cut(budget - share).end, part.end), share)
+        share = min(SECTION_LIST_CHARS, budget // 4)
+        rest = part.between(part.cut(budget - share).end, part.end)
+        ahead = section_list("Sections ahead", rest.headings(), share)
     shown = part.cut(budget - len(ahead))
     return shown.text() + hint.format(shown.end, part.end) + ahead
 
 
 def show_passages(parts: Iterable[Part]) -> str:
-    return "\n\n".join(part.labelled() for part in merged(parts))
+    return "\n\n".join(part.labelled() for part in parts)
+
+
+def is_shown(offset: int, parts: list[Part]) -> bool:
+    return any(part.start <= offset < part.end for part in parts)
+
+
+def other_sections(scope: Part, shown: list[Part], budget: int) -> str:
+    """The headings that the passages leave out. They lead to the next call, and are the answer to some questions."""
+    headings = [heading for heading in scope.headings() if not is_shown(heading.start, shown)]
+    return section_list("Other sections", headings, budget)
 
 
 def passages_view(part: Part, query: str, budget: int) -> str:
-    """The passages that best answer the query, in page order, or else the outline."""
-    ranked = best_passages([part], [query])
+    """The passages that best answer the query, in page order. A short text comes whole."""
+    if part.cut(min(budget - LINE_CHARS, WHOLE_CHARS)) is part:
+        return part.labelled()
+    ranked = rank(query, passages_in([part]))
     if not ranked:
         advice = "No passage matches the query; try other words, or a section. "
         return advice + outline_view(part, min(budget - len(advice), NO_MATCH_CHARS))
-    chosen = merged(choose_passages(ranked, query, budget - len(MORE_MATCHES)))
-    is_complete = all(is_among(each, chosen) for each in ranked)
-    return (show_passages(chosen) + ("" if is_complete else MORE_MATCHES)).lstrip()
+    chosen = choose_passages(ranked, query, budget - len(MORE_MATCHES))
+    text = show_passages(part.between(each.start, each.end) for each in chosen)
+    if not all(is_shown(each.start, chosen) for each in ranked):
+        text += MORE_MATCHES
+    return text + other_sections(part, chosen, budget - len(text))
 
 
 # --- Exact matches ---
@@ -4113,10 +4244,6 @@ def passages_view(part: Part, query: str, budget: int) -> str:
 CONTEXT_CHARS = 400  # on each side of a match at most, where no line ends sooner
 AFTER_CHARS = 50  # that follow a match at least, outside tables
 UNSEEN_MARKUP = re.compile(rf"{INLINE_MARKUP.pattern} | (?P<emphasis>(?<!\s)\*++ | \*++(?!\s) | ~~)", re.X)
-# In quotes, all symbols, or one word with symbols at an end, like -X or C++. A search by words would lose the symbols.
-EXACT_QUERY = re.compile(
-    r"""["“`](?P<quoted>[^"“”`]+)["”`] | (?:[^\w\s]|_)[\W_]* | (?:--?|[$@])[\w-]+ | \w+[+\#]+""", re.X
-)
 
 
 def mask_markup(match: re.Match[str]) -> str:
@@ -4150,14 +4277,19 @@ def places_of(needle: str, text: str) -> list[int]:
 
 
 def context_of(match: Part) -> Part:
-    """Its line, and the next if little follows it. A row stands alone, and a term comes with its definition."""
+    """The match's paragraph. A row stands alone, and a term comes with its definition."""
     document = match.document
     start = document.line_at(match.start).start
-    entry = document.entry_at(match.start)
+    entry = last_begun(document.entries, match.start)
     if document.columns or document.text.startswith("|", start):
         end = document.line_at(match.end - 1).end
     elif entry and entry.start == start:
         end = entry.end
+    elif document.is_preformatted(match.end + AFTER_CHARS):  # where a sentence runs over several lines
+        around = Part(document, max(0, match.start - CONTEXT_CHARS), match.end + CONTEXT_CHARS)
+        gaps = [gap.end() for gap in BLANK_LINES.finditer(document.text, around.start, around.end)]
+        start = max((gap for gap in gaps if gap <= start), default=start)
+        end = min((gap for gap in gaps if gap > match.end + AFTER_CHARS), default=min(around.end, len(document.text)))
     else:
         end = document.line_at(match.end + AFTER_CHARS).end
     if match.start - start > CONTEXT_CHARS:
@@ -4236,6 +4368,10 @@ def fact(label: str, text: str, most: int = 100) -> str:
     return f"{label}: {shown}"
 
 
+def with_notes(text: str, notes: Iterable[str]) -> str:
+    return join_filled("\n\n", text, "\n".join(f"[{note}]" for note in notes))
+
+
 def page_header(page: Page, note: str, budget: int) -> str:
     facts = page.facts
     next_page = link_target(facts.next_page)
@@ -4262,10 +4398,8 @@ def page_body(part: Part, request: ReadRequest, budget: int) -> str:
         part = replace(part, document=original.unlinked)
     if request.read_headings:
         return outline_view(part, budget)
-    if request.find:
-        return matches_view(part, original, request.find, budget)
-    if exact := EXACT_QUERY.fullmatch(request.query):
-        return matches_view(part, original, (exact["quoted"] or "").strip() or exact[0], budget)
+    if request.needle:
+        return matches_view(part, original, request.needle, budget)
     if request.query:
         return passages_view(part, request.query, budget)
     return text_view(part, budget, is_first=not request.offset)
@@ -4277,8 +4411,11 @@ def show_page(page: Page, request: ReadRequest, budget: int, frame: str = "{}") 
     if request.find and request.query:
         note = join_filled("\n", note, "query is ignored, as find is given.")
     header = page_header(page, note, budget // 2) + "\n\n"
-    budget -= len(header + frame.format(""))
-    return header + frame.format(clip(page_body(part, request, budget), budget))
+    notes = []
+    if request.query and not request.needle:
+        notes = absence_notes("the text that was searched", request.query, [part])
+    budget -= len(header + with_notes(frame.format(" "), notes)) - 1
+    return header + with_notes(frame.format(clip(page_body(part, request, budget), budget)), notes)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -4320,7 +4457,7 @@ MARKUP_CHARSET = re.compile(
 )
 FEW_LOST_CHARACTERS = 3  # or one in 500; up to here a page in the wrong charset can still be read
 HTML_START = re.compile(r"\s*+(?:<(?:\?xml|!--)[^>]*+>\s*+)*+<(?:!doctype html|html|head|body)", re.I)
-MARKDOWN_PATH = re.compile(r"\.(?:md|markdown|mdx)$", re.I)
+MARKDOWN_PATH = re.compile(r"\.(?:md|markdown|mdx)$|\bllms[\w-]*\.txt$", re.I)
 TEXT_PATH = re.compile(
     r"\.(?:c|cc|cfg|cjs|conf|cpp|cs|css|csv|diff|go|h|hpp|ini|ipynb|java|js|json|jsonl|jsx|kt|lock|log|lua|markdown|md"
     r"|mdx|mjs|nix|patch|py|pyi|rb|rs|rst|sh|sql|swift|tex|toml|ts|tsv|tsx|txt|xml|yaml|yml|zig)$",
@@ -5307,7 +5444,7 @@ def page_url(text: str) -> httpx.URL:
     if len(text) > MAX_URL_CHARS:
         raise Failure(f"the URL is longer than the limit of {MAX_URL_CHARS:,} characters")
     if not re.match(r"[a-z][a-z0-9+.-]*:(?!\d+(?:[/?#]|$))", text, re.I):
-        scheme = "http" if re.match(r"[^/?#]*:(?!443)\d+(?:[/?#]|$)", text) else "https"  # by its port
+        scheme = "http" if re.match(r"[^/?#]*:(?!443\b)\d+(?:[/?#]|$)", text) else "https"  # by its port
         text = f"{scheme}://{text.removeprefix('//')}"
     if "://" in text:
         with suppress(ValueError):
@@ -5613,6 +5750,7 @@ COMMAND_WORD = re.compile(rf"(?<!\S){SEARCH_COMMAND}\S*")
 BEFORE_COMMAND = re.compile(rf"(?<!\s)\s++(?={SEARCH_COMMAND})")
 PHRASE = re.compile(r'(?<!\S)(-?"[^"]*")')
 SITE_OPERATOR = re.compile(r"""(?<![^\s(])(-?)site:["']?(?:https?://)?[*.]*+([^\s"'()]+)["']?""", re.I)
+SEARCH_OPERATOR = re.compile(r"(?<![^\s(])(?:-[^\s-]\S*|(?:site|after|before|filetype|ext):\S+|OR\b|in(?:title|url):)")
 URL_PARTS = re.compile(r"(?:\w+://)?(?:[^/?#]*@)?([^/?#]*)([^?#]*)\??([^#]*)(#[/!].*|).*", re.S)
 MAX_GET_BYTES = 3_500  # what fits in the request buffers of uWSGI and nginx
 RANK_DAMPING = 60  # reciprocal rank fusion's usual constant
@@ -7234,10 +7372,6 @@ def page_frame() -> str:
     return f"<{tag}>\n{{}}\n</{tag}>"
 
 
-def with_notes(text: str, notes: Iterable[str]) -> str:
-    return join_filled("\n\n", text, "\n".join(f"[{note}]" for note in notes))
-
-
 class MarkdownFormat:
     """Writes a search's reply. A reply is as long as its parts together, with at most two characters between each."""
 
@@ -7334,8 +7468,22 @@ class Listing:
     outcomes: Mapping[int, Page | Failure]  # of the hits that were to be read, by their index
     form: MarkdownFormat
 
+    @cached_property
+    def scopes(self) -> list[Part]:
+        return [page.document.unlinked.whole() for page in successes(self.outcomes).values()]
+
+    @cached_property
+    def queries(self) -> list[str]:
+        return [SEARCH_OPERATOR.sub("", query) for query in self.request.queries]
+
     def notes(self, remarks: list[str]) -> list[str]:
         notes = [*remarks, *self.results.notes]
+        words = list(query_words(" ".join(self.queries)))
+        summaries = (folded(f"{hit.title} {hit.snippet} {hit.url}") for hit in self.results.hits)
+        if words and self.results.hits and not shares_a_word(words, summaries):
+            notes.append("No result's title, snippet or URL shares a word with the query, so they may be unrelated.")
+        if self.scopes:
+            notes += absence_notes("the main text of the pages read", " ".join(self.queries), self.scopes)
         if self.results.failed:
             notes.append(f"Engines that failed: {self.results.failures()}.")
         share = self.request.max_chars // 4
@@ -7370,16 +7518,23 @@ class Listing:
         hit = replace(hit, snippet=clip(hit.snippet, snippet_chars), details=details)
         return self.form.hit(at + 1, hit)
 
-    def passages(self, pages: Mapping[int, Page], budget: int) -> Iterator[tuple[int, str]]:
-        """Those of all the pages compete. If none matches, each page shows how it starts."""
-        if not pages:
-            return
-        scopes = [page.document.unlinked.whole() for page in pages.values()]
-        queries = [SITE_OPERATOR.sub("", query) for query in self.request.queries]
-        ranked = best_passages(scopes, queries) or [scope.cut(OPENING_CHARS) for scope in scopes]
-        chosen = choose_passages(ranked, " ".join(queries), budget, self.form.size)
-        for at, scope in zip(pages, scopes, strict=True):
-            yield at, show_passages(part for part in chosen if part.document is scope.document)
+    def passages(self, budget: int) -> dict[Document, str]:
+        """The passages of all the pages compete, and the queries take turns. If none matches, each page's start."""
+        passages = passages_in(self.scopes)
+        turns = zip_longest(*(rank(query, passages) for query in self.queries))
+        ranked = list(filter(None, chain(*turns))) or [scope.cut(OPENING_CHARS) for scope in self.scopes]
+        top_hit = self.scopes[0]
+        if len(top_hit.shown()) <= min(SHORT_HIT_CHARS, budget // 2):
+            ranked.insert(1, top_hit)
+        chosen = choose_passages(ranked, " ".join(self.queries), budget, self.form.size)
+        texts = {}
+        for document, group in groupby(chosen, attrgetter("document")):
+            parts = list(group)
+            texts[document] = show_passages(parts)
+            if document is ranked[0].document:
+                room = budget - self.form.size(show_passages(chosen))
+                texts[document] += other_sections(document.whole(), parts, room // 2)  # JSON may double its size
+        return texts
 
     def hits(self, wanted: int, needed: int, budget: int) -> list[str]:
         """Where pages were read, the list takes only its share, but enough to reach the last of them."""
@@ -7390,9 +7545,10 @@ class Listing:
         share = max(share, sum(map(spaced_size, hits[:needed])))
         hits = fitting(hits, min(share, budget), spaced_size)
         budget -= sum(map(spaced_size, hits))
-        listed = {at: page for at, page in pages.items() if at < len(hits)}
-        for at, passages in self.passages(listed, budget):
-            hits[at] = self.hit(at, snippet_chars, passages)
+        passages = self.passages(budget) if pages else {}
+        for at, page in pages.items():
+            if at < len(hits):
+                hits[at] = self.hit(at, snippet_chars, passages.pop(page.document.unlinked, ""))
         return hits
 
     def text(self, remarks: list[str]) -> str:
@@ -7545,6 +7701,7 @@ def is_unset(name: str, value: Json) -> bool:
 class Tool:
     """A kind of request with what runs it. The first parameter is the one that is required."""
 
+    title: str
     kind: Any
     run: Callable[[App, Any, list[str], Progress], Awaitable[Reply]]
     summary: str = ""  # in place of the request's docstring
@@ -7612,12 +7769,12 @@ class Tool:
         return self.kind(**values), notes
 
 
-SEARCH = Tool(SearchRequest, App.search)
-READ = Tool(ReadRequest, App.read_url)
+SEARCH = Tool("Search the web", SearchRequest, App.search)
+READ = Tool("Read a URL", ReadRequest, App.read_url)
 TOOLS = {
     "search": SEARCH,
     "read_url": READ,
-    "read_urls": Tool(BatchRequest, App.read_urls),
+    "read_urls": Tool("Read several URLs", BatchRequest, App.read_urls),
     "web_search": SEARCH,
     "search_news": replace(
         SEARCH,
@@ -7719,6 +7876,10 @@ read_urls = as_function(Tools.read_urls)
 # ---------------------------------------------------------------------------------------------------------------------
 
 HEARTBEAT_SECONDS = 2
+INSTRUCTIONS = (  # some clients show the model only these and the tools' names at first
+    "Searches the web and reads any URL, PDF or document as Markdown. "
+    "To answer a question in one call, search with read_top=3, or read a URL with query."
+)
 
 
 async def answer_call(app: App, name: str, given: Mapping[str, Json], context: Any) -> Reply | Failure:
@@ -7766,6 +7927,7 @@ def create_server(config: Config) -> Server[App]:
     listed = [
         types.Tool(
             name=name,
+            title=TOOLS[name].title,
             description=TOOLS[name].about,
             input_schema=TOOLS[name].schema(config.max_chars),
             annotations=hints,
@@ -7791,7 +7953,12 @@ def create_server(config: Config) -> Server[App]:
         return aclosing(app)
 
     return mcp.server.Server(
-        "searxng-mcp", version=__version__, lifespan=lifespan, on_list_tools=list_tools, on_call_tool=call_tool
+        "searxng-mcp",
+        version=__version__,
+        instructions=INSTRUCTIONS,
+        lifespan=lifespan,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
     )
 
 

@@ -1308,7 +1308,7 @@ FILLER = "\n\n".join(f"## Part {number}\n\n{PROSE}" for number in range(30))
 def test_question_finds_its_passage_in_any_script(query, answer):
     markdown = f"# Coast\n\n{FILLER}\n\n## Lights\n\n{answer}\n\n{FILLER}"
     label = f"[… Coast > Lights | offset={markdown.index('## Lights')}]"
-    assert view(markdown, query=query) == f"{label}\n## Lights\n\n{answer}"
+    assert view(markdown, query=query).startswith(f"{label}\n## Lights\n\n{answer}\n[Other sections")
 
 
 def test_passages_keep_code_whole_and_rows_under_their_header():
@@ -1319,10 +1319,127 @@ def test_passages_keep_code_whole_and_rows_under_their_header():
 
 
 def test_question_with_no_match_gives_the_outline():
-    assert view(query="quantum chromodynamics").startswith(
-        "No passage matches the query; try other words, or a section. Sections"
-    )
-    assert view(query="groups", section="install").startswith("No passage matches")
+    assert view(FILLER, query="quantum chromodynamics").startswith("No passage matches the query; try other words")
+
+
+def test_short_page_or_section_comes_whole_for_any_question():
+    assert MANUAL.strip() in view(query="groups")
+    assert view(query="groups", section="install").endswith("example.\n\n[Not in the text that was searched: groups.]")
+
+
+INTRODUCED = {
+    "list": "".join(f"- Mode {number} does a thing of its own, and little else.\n" for number in range(50)),
+    "loose list": "".join(f"- Mode {number} does a thing.\n\n  It does little else.\n\n" for number in range(50)),
+    "table": "| Mode | Use |\n| --- | --- |\n" + "| Another | It does a thing, and little else |\n" * 50,
+    "code": "```\n" + "mode = another_thing()\n" * 99 + "```",
+}
+
+
+@cases("name", INTRODUCED)
+def test_what_a_passage_introduces_comes_with_it(name):
+    lead = f"{PROSE}The lighthouse may be set as shown below.\n\n"
+    markdown = f"{PROSE}\n\n" * 20 + f"{lead}{INTRODUCED[name].strip()}\n\n" + f"{PROSE}\n\n" * 20
+    assert lead + INTRODUCED[name].strip() in view(markdown, query="lighthouse")
+    assert lead + INTRODUCED[name][:300] in view(markdown, 2500, query="lighthouse")
+
+
+def test_long_code_of_a_weaker_match_is_not_given_whole():
+    code = "```\n" + "x = 1\n" * 400 + "lighthouse()\n```"
+    notes = "".join(f"## Light {number}\n\nThe lighthouse keeper.\n\n" for number in range(5))
+    assert view(f"{notes}{FILLER}\n\n{code}", query="lighthouse keeper").count("x = 1") < 200
+
+
+async def test_passage_deep_in_a_definition_is_found_and_labelled_by_its_term(world, call):
+    def option(name):
+        return f"<dt>{name}<dd><dl><dt>on<dd>Yes.</dl>" + f"<p>{PROSE}" * 12 + f"<p>It is blinking by default. {PROSE}"
+
+    world.site.serve("/", f"<dl>{''.join(map(option, ['buoy', 'beacon', 'lantern']))}</dl>")
+    text = await call.ok("read_url", url="http://site.example/", query="beacon blinking", max_chars=900)
+    assert re.search(r"\[… beacon \| offset=\d+\]\nIt is blinking", text)
+
+
+@cases(
+    ("query", "absent"),
+    [
+        ("does the moon pull Kafka?", "Kafka"),
+        ("What is the moon's pulling", ""),
+        ("MOON_WATER and shore-sees", "MOON_WATER"),
+        ("月亮Kafka", "Kafka"),
+    ],
+)
+def test_telling_words_that_the_page_lacks_are_named(query, absent):
+    assert "".join(re.findall(r"^\[Not in .*: (.*)\.\]$", view(FILLER, query=query), re.M)) == absent
+
+
+RFC = f"""Contents
+
+   1.  Tides . . . . 1
+
+1.  Tides
+
+   {PROSE}
+
+1.1.  Neap
+
+   "fall <count>" says how often the water must have fallen before the port is closed,
+   as the keeper counts it from the steps of the pier at every second hour of the day.
+   It is 3 by default.
+
+   Others differ.
+
+2. This is an item of a list.
+
+Appendix A.  Ports
+
+   Hull.
+"""
+
+
+@cases(("body", "kind"), [(RFC, "text/plain"), (RFC.replace("\n", "\r\n"), "text/plain"), (f"<xmp>{RFC}", "text/html")])
+async def test_preformatted_text_has_numbered_sections_and_paragraphs(world, call, body, kind):
+    world.site.serve("/", body, kind=kind)
+    outline = await call.ok("read_url", url="http://site.example/", read_headings=True)
+    assert re.findall(r"^(#.*) \(", outline, re.M) == ["## 1. Tides", "### 1.1. Neap", "## Appendix A. Ports"]
+    section = await call.ok("read_url", url="http://site.example/", section="1.1")
+    assert ("moon" in section, "Others differ" in section, "Hull" in section) == (False, True, False)
+    found = await call.ok("read_url", url="http://site.example/", find="fall <count>")
+    assert ("3 by default" in found, "Others differ" in found) == (True, False)
+
+
+async def test_numbered_list_in_a_text_file_is_no_outline_and_llms_txt_is_markdown(world, call):
+    world.site.serve("*", "# Jobs\n\n1. Weed\n\n2. Water\n\n## Depth\n\nAn inch.", kind="text/plain")
+    assert "No headings" in await call.ok("read_url", url="http://site.example/a.txt", read_headings=True)
+    assert (await call.ok("read_url", url="http://site.example/llms.txt", section="depth")).endswith("\n\nAn inch.")
+
+
+@cases(
+    "term",
+    [
+        "<table><tr><td>{0}<td>Default: 5</table>",
+        '<a name="{0}"></a><div><b>{0}</b> &lt;n></div><div><b>{0} fast</b></div>',
+    ],
+)
+async def test_section_is_the_definition_and_not_the_row_of_an_index(world, call, term):
+    index = "<table><tr><td>size<td>See below<tr><td>speed<td>See below</table>"
+    definitions = "".join(f"{term.format(name)}<p>Sets the {name}.<p>Example" for name in ("size", "speed"))
+    world.site.serve("/", f"<h1>Options</h1>{index}<p>{PROSE}</p>{definitions}")
+    assert (await call.ok("read_url", url="http://site.example/", section="size")).endswith("the size.\n\nExample")
+
+
+async def test_link_to_a_section_passes_over_its_line_of_navigation(world, call):
+    steps = '<div class="header"><p>Up: <a href="#Top" accesskey="u" rel="up">Top</a></div>'
+    world.site.serve("/", f'{ARTICLE}<div id="Neap">{steps}<h2>Small tides</h2><p>Text.</div>')
+    assert body_of(await call.ok("read_url", url="http://site.example/#Neap")) == "## Small tides\n\nText."
+
+
+@cases("answers", [1, 2])
+async def test_one_accepted_answer_is_marked_and_an_author_is_a_name(world, call, answers):
+    author = '<div itemprop="author" itemscope><b itemprop="name">Ann</b> 12 gold badges</div>'
+    accepted = f'<div itemprop="acceptedAnswer" itemscope><p>{PROSE}</div>'
+    world.site.serve("/questions/1", f"<h1>Why?</h1>{author}{accepted * answers}")
+    text = await call.ok("read_url", url="http://site.example/questions/1")
+    assert "Author: Ann\n" in text
+    assert ("**Accepted answer**\n\nThe moon" in text) == (answers == 1)
 
 
 async def test_views_share_one_download_and_a_fragment_says_that_it_chose(world, call):
@@ -1840,6 +1957,11 @@ async def test_other_urls_are_refused(world, call, url):
     assert world.dialled == []
 
 
+@cases(("port", "scheme"), [(443, "https"), (44317, "http")])
+def test_url_with_no_scheme_gets_it_from_its_port(port, scheme):
+    assert searxng_mcp.page_url(f"site.example:{port}/a").scheme == scheme
+
+
 @cases(
     ("route", "cause"),
     [
@@ -2047,7 +2169,7 @@ async def test_results_are_ranked_with_what_makes_them_useful(world, call):
     world.searxng.serve(
         "/search", results(*hits, answers=answers, infoboxes=[box], corrections=["tide"], suggestions=["neap"])
     )
-    assert (await call.ok("search", query="tides")).split("\n\n") == [
+    assert (await call.ok("search", query="title")).split("\n\n") == [
         "Answer: Old style | Gezeiten | 11 °C\nInfobox: Tide: Sea. Period: 12 h http://w.example/\n"
         "Did you mean: tide\nRelated: neap",
         "1. Title 2\nhttp://site.example/2\nSnippet\n(2026-03-04; alpha, beta; score 4)\nsource: Courier",
@@ -2057,13 +2179,13 @@ async def test_results_are_ranked_with_what_makes_them_useful(world, call):
         "5. (no title)\nport: Hull\n(table)",
         "[5 of 5 results. More: page=2.]",
     ]
-    assert world.searxng.searches[0].form == {"q": "tides", "format": "json", "locale": "en"}
+    assert world.searxng.searches[0].form == {"q": "title", "format": "json", "locale": "en"}
     assert world.searxng.searches[0].headers["accept-language"] == "*"
 
 
 async def test_eight_results_are_small_and_the_hint_skips_nothing(world, call):
     world.searxng.serve("/search", results(*(hit(number, content=PROSE, title=PROSE[:80]) for number in range(30))))
-    text = await call.ok("search", query="tides")
+    text = await call.ok("search", query="moon")
     assert len(text) <= 3500
     assert text.endswith("[8 of 30 results. More: max_results=30, then page=2.]")
 
@@ -2073,7 +2195,7 @@ async def test_stock_instance_is_read_from_its_html_and_not_asked_for_json_again
         "/search", lambda request: reply("Forbidden", 403) if "format" in request.form else reply(RESULT_PAGE)
     )
     await call.ok("search", query="first")
-    assert (await call.ok("search", query="second")).split("\n\n") == [
+    assert (await call.ok("search", query="tides")).split("\n\n") == [
         "Answer: Twice a day. http://a.example/faq",
         "1. How tides work\nhttp://a.example/\nUp & down\n(2026-03-04; alpha)",
         "2. Bare\nhttp://b.example/",
@@ -2237,9 +2359,9 @@ async def test_answer_stands_if_the_search_past_it_fails(world, call):
 async def test_hits_come_with_what_their_engines_lack(world, call):
     world.searxng.serve("/config", ABOUT)
     world.searxng.serve("/search", results(hit(1)))
-    text = await call.ok("search", query="tides", engines="google,wire", time_range="past_week")
+    text = await call.ok("search", query="title", engines="google,wire", time_range="past_week")
     assert text.endswith("More: page=2.]\n[Some engines don't support time_range, so SearXNG skipped wire.]")
-    assert (await call.ok("search", query="tides", categories="news")).endswith("[1 of 1 results.]")
+    assert (await call.ok("search", query="title", categories="news")).endswith("[1 of 1 results.]")
 
 
 async def test_several_queries_are_merged_and_each_gets_its_passages(world, call):
@@ -2950,6 +3072,8 @@ async def test_tool_list_is_small_flat_and_read_only(call):
     text = listed.model_dump_json(by_alias=True, exclude_none=True)
     assert [tool.name for tool in listed.tools] == ["search", "read_url", "read_urls"]
     assert all(tool.annotations.read_only_hint for tool in listed.tools)
+    assert all(tool.title for tool in listed.tools)
+    assert "read_top" in call.client.instructions
     assert len(text) <= 4000
     assert not re.search(r'anyOf|\$ref|additionalProperties|"pattern"|"null"', text)
 
@@ -3033,7 +3157,8 @@ async def test_downloads_run_side_by_side_up_to_the_limit(world):
 
 async def test_read_top_gives_passages_and_replaces_failed_and_slow_hits(world):
     world.searxng.serve("/search", results(*map(hit, range(6))))
-    world.site.serve("*", f"<p>{PROSE}" * 20 + "<h2>Lights</h2><p>The lighthouse was built in 1900.")
+    lights = "<h2>Lights</h2><p>The lighthouse {} was built in 1900."
+    world.site.serve("*", lambda request: reply(f"<p>{PROSE}" * 20 + lights.format(request.path)))
     world.site.serve("/0", "", 403)
     world.site.serve("/1", hang)
     steps = []
@@ -3051,11 +3176,28 @@ async def test_read_top_gives_passages_and_replaces_failed_and_slow_hits(world):
     assert steps == [1, 2, 3]
 
 
-async def test_small_reply_is_shared_among_the_hits_that_were_read(world, call):
-    world.searxng.serve("/search", results(*(hit(number, content=PROSE) for number in range(8))))
+async def test_short_top_hit_comes_whole_and_a_page_under_two_urls_once(world, call):
+    world.searxng.serve("/search", results(*map(hit, range(3))))
+    world.site.serve("*", f"<p>{PROSE}" * 9 + "<h2>Lights</h2><p>The lighthouse is white.")
+    world.site.serve("/0", f"<h2>Ships</h2><p>{PROSE}<h2>Docks</h2><p>They are deep.")
+    text = await call.ok("search", query="lighthouse", read_top=3)
+    assert (text.count("They are deep."), text.count("is white")) == (1, 1)
+
+
+async def test_earlier_hit_wins_among_like_passages(world, call):
+    world.site.serve("*", lambda request: reply(f"<p>The lighthouse at {request.path[1:] * 3}. {PROSE}"))
+    for order in ("12", "21"):
+        world.searxng.serve("/search", results(*map(hit, order)))
+        text = await call.ok("search", query=f"lighthouse {order}", read_top=2, max_chars=1300)
+        assert re.findall(r"lighthouse at (\d)", text) == [order[0]]
+
+
+async def test_search_says_which_words_its_hits_and_their_pages_lack(world, call):
+    world.searxng.serve("/search", results(hit(1, title="The moon")))
     world.site.serve("*", ARTICLE)
-    data = json.loads(await call.ok("search", query="moon", read_top=3, format="json", max_chars=2000))
-    assert ["moon" in each.get("content", "") for each in data["results"][:3]] == [True] * 3
+    text = await call.ok("search", query="moon Kafka -cheese site:site.example", read_top=1)
+    assert text.endswith("More: page=2.]\n[Not in the main text of the pages read: Kafka.]")
+    assert (await call.ok("search", query="what is Kafka")).endswith("so they may be unrelated.]")
 
 
 async def test_every_reply_fits_in_max_chars(world, call):

@@ -1,81 +1,149 @@
-"""How long a search with read_top=3 is, and whether it holds the answer. The questions are model-written.
+"""How often one call ends with the answer, beside what a page's start and plain BM25 would give.
 
-uv run bench/answers.py /usr/share/doc        (with Debian's python3.11-doc, postgresql-doc-15, sqlite3-doc, git-doc)
+uv run --with markdownify bench/answers.py QUESTIONS [--max-chars 4000] [--misses]
+
+QUESTIONS holds pages/NAME.gz, and a questions.json with a record for each question: its "page", its "set", its "kind",
+the "question", and what a reply "must" hold, as a list of items that are each a list of wordings. A question of the
+kind "absent" gives the "missing" term instead, which one of the reply's notes must name.
 """
 
+import argparse
 import asyncio
-import sys
+import gzip
+import json
+import math
+import random
+import re
+import time
+from collections import Counter, defaultdict
 from contextlib import AsyncExitStack
+from functools import cache
 from pathlib import Path
 from statistics import mean
 
-from common import words
+from common import print_table
+from readers import simulated_markdown_new
 
 from searxng_mcp import Tools
-from test_searxng_mcp import World, hit, results
+from test_searxng_mcp import Request, World, body_of, hit, reply, results
 
-PYTHON, POSTGRES = "python3.11/html/library/{}.html", "postgresql-doc-15/html/{}.html"
-SQLITE, GIT = "sqlite3/{}.html", "git-doc/git-{}.html"
-# A manual, the three pages that a search might give, and questions with words of their answers.
-TASKS = {
-    (PYTHON, "functools itertools collections"): {
-        "default maxsize of lru_cache": "maxsize=128",
-        "does groupby need sorted input": "needs to already be sorted",
-        "what happens when a bounded deque is full": "discarded from the opposite end",
-    },
-    (PYTHON, "concurrent.futures threading multiprocessing"): {
-        "default number of workers in ThreadPoolExecutor": "os.cpu_count() + 4",
-        "minimum thread stack size": "32,768",
-        "which start method is the default on macOS": "the spawn start method is now the default",
-    },
-    (PYTHON, "json pickle sqlite3"): {
-        "which pickle protocol is the default": "default protocol is 4",
-        "how long does sqlite3 connect wait for a lock": "five seconds",
-        "most compact JSON separators": "to eliminate whitespace",
-    },
-    (POSTGRES, "runtime-config-connection runtime-config-resource runtime-config-wal"): {
-        "default max_connections": "typically 100 connections",
-        "how much RAM should shared_buffers get on a dedicated server": "25% of the memory",
-        "default checkpoint timeout": "five minutes",
-        "default work_mem": "four megabytes",
-    },
-    (POSTGRES, "datatype-numeric datatype-character limits"): {
-        "largest value of bigint": "9223372036854775807",
-        "maximum columns per table": "1,600",
-        "is varchar faster than text": "no performance difference",
-    },
-    (SQLITE, "limits wal pragma"): {
-        "maximum number of attached databases": "limited to SQLITE_MAX_ATTACHED which is set to 10",
-        "how many pages trigger an automatic WAL checkpoint": "1000 pages",
-        "does WAL work over a network filesystem": "does not work over a network filesystem",
-        "default page size": "4096",
-    },
-    (GIT, "gc reflog config"): {
-        "when do reflog entries expire": "90 days",
-        "how many loose objects trigger gc auto": "6700",
-        "default rename limit for diff": "1000",
-        "how to make pull rebase by default": "pull.rebase",
-    },
-}
+CHUNK_CHARS = 1000
+UNSEARCHABLE_SETS = ("qasper",)  # their questions don't say which paper they are about
+ROWS = ("All", "Asked by people", "Model-written", "Whole lists", "Absence is stated")
+SETS_BY_PEOPLE = ("nq", "qasper", "covid")
 
 
-async def main(folder: Path) -> None:
-    sizes, missed = [], []
+def letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text.lower()))
+
+
+def is_answered(text: str, item: dict) -> bool:
+    """The labels of passages don't count, as they repeat headings."""
+    if item["kind"] == "absent":
+        return letters(item["missing"]) in letters(" ".join(re.findall(r"^\[Not in .*", text, re.M)))
+    shown = letters(re.sub(r"^\[… .*|<br>|\]\(http[^ )]*\)", "", text, flags=re.M))
+    return all(any(letters(wording) in shown for wording in wordings) for wordings in item["must"])
+
+
+def plain_bm25(markdown: str, question: str, max_chars: int) -> str:
+    """The best chunks that fit, by Okapi BM25 over whole words with its usual constants."""
+    chunks = [markdown[at : at + CHUNK_CHARS] for at in range(0, len(markdown), CHUNK_CHARS)]
+    counts = [Counter(re.findall(r"\w+", chunk.lower())) for chunk in chunks]
+    usual_length = mean(each.total() for each in counts)
+    scores = [0.0] * len(chunks)
+    for word in set(re.findall(r"\w+", question.lower())):
+        holders = sum(word in each for each in counts)
+        rarity = math.log(1 + (len(chunks) - holders + 0.5) / (holders + 0.5))
+        for at, each in enumerate(counts):
+            scores[at] += rarity * each[word] / (each[word] + 1.2 * (0.25 + 0.75 * each.total() / usual_length))
+    best = sorted(range(len(chunks)), key=scores.__getitem__, reverse=True)[: max_chars // CHUNK_CHARS]
+    return "".join(chunks[at] for at in sorted(best))
+
+
+def serve_pages(world: World, folder: Path) -> None:
+    @cache
+    def source(path: str) -> str:
+        return gzip.decompress((folder / "pages" / f"{path.rpartition('/')[2]}.gz").read_bytes()).decode()
+
+    @cache
+    def converted(body: bytes) -> bytes:
+        return reply(simulated_markdown_new(source(json.loads(body)["url"])))
+
+    def page(request: Request) -> bytes:
+        kind = "html" if request.path.endswith(".html") else "plain"
+        return reply(source(request.path), kind=f"text/{kind}; charset=utf-8")
+
+    world.site.serve("*", page)
+    world.markdown_new.serve("/", lambda request: converted(request.body))
+    world.jina.serve("/", {}, 422)
+
+
+def hits_for(item: dict, items: list[dict]) -> dict:
+    """The question's page, at a random place among two others of its set."""
+    rng = random.Random(item["page"])
+    others = sorted({each["page"] for each in items if each["set"] == item["set"]} - {item["page"]})
+    return results(*map(hit, rng.sample([item["page"], *rng.sample(others, 2)], 3)))
+
+
+async def replies_to(item: dict, readers: dict[str, Tools], max_chars: int) -> dict[str, tuple[str, float]]:
+    """Each way's reply, and the seconds that it took. The search comes first, which lets the URL go to a reader."""
+    url, question = hit(item["page"])["url"], item["question"]
+    replies = {}
+    for name, tools in readers.items():
+        began = time.perf_counter()
+        found = await tools.search(question, read_top=3, max_chars=max_chars)
+        searched = time.perf_counter()
+        read = await tools.read_url(url, query=question, max_chars=max_chars)
+        replies[f"`read_url`, {name}"] = read, time.perf_counter() - searched
+        if item["kind"] != "absent" and item["set"] not in UNSEARCHABLE_SETS:
+            replies[f"`search`, {name}"] = found, searched - began
+    whole = body_of(await readers["local"].read_url(url, max_chars=1_000_000, links=False))
+    replies["The page's start"] = whole[:max_chars], 0
+    replies["Plain BM25"] = plain_bm25(whole, question, max_chars), 0
+    return replies
+
+
+def rows_of(item: dict) -> list[str]:
+    if item["kind"] == "absent":
+        return ["Absence is stated"]
+    rows = ["All", "Asked by people" if item["set"] in SETS_BY_PEOPLE else "Model-written"]
+    return [*rows, "Whole lists"] if item["kind"] == "list" else rows
+
+
+async def main(folder: Path, max_chars: int, *, misses: bool) -> None:
+    items = json.loads((folder / "questions.json").read_bytes())
+    scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     async with AsyncExitStack() as stack:
         world = await World(stack).start()
-        tools = await stack.enter_async_context(Tools(world.config()))
-        for (manual, names), questions in TASKS.items():
-            paths = [manual.format(name) for name in names.split()]
-            for path in paths:
-                world.site.serve(f"/{path}", (folder / path).read_bytes())
-            world.searxng.serve("/search", results(*map(hit, paths)))
-            for question, answer in questions.items():
-                text = await tools.search(question, read_top=3)
-                sizes.append(len(text))
-                if " ".join(words(answer)) not in " ".join(words(text)):
-                    missed.append(question)
-    print(f"{len(sizes) - len(missed)} of {len(sizes)} answered, in {mean(sizes):,.0f} characters. Missed: {missed}")
+        serve_pages(world, folder)
+        readers = {
+            name: await stack.enter_async_context(Tools(world.config(SEARXNG_MCP_READERS=setting)))
+            for name, setting in {"local": "local", "default readers": ""}.items()
+        }
+        for item in items:
+            world.searxng.serve("/search", hits_for(item, items))
+            for way, (text, seconds) in (await replies_to(item, readers, max_chars)).items():
+                for row in rows_of(item):
+                    scores[way][row].append(is_answered(text, item))
+                scores[way]["characters"].append(len(text))
+                scores[way]["seconds"].append(seconds)
+                if misses and "local" in way and not is_answered(text, item):
+                    print(f"{way} misses: {item['page']}: {item['question']}")
+    table = {
+        way: [
+            *(f"{mean(by_row[row]):.1%}" if by_row[row] else "" for row in ROWS),
+            f"{mean(by_row['characters']):,.0f}",
+            f"{1000 * mean(by_row['seconds']):.0f}" if "local" in way else "",
+        ]
+        for way, by_row in scores.items()
+    }
+    print_table([*ROWS, "Characters", "ms"], table)
 
 
 if __name__ == "__main__":
-    asyncio.run(main(Path(sys.argv[1])))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("questions", type=Path)
+    parser.add_argument("--max-chars", type=int, default=15_000)
+    parser.add_argument("--misses", action="store_true", help="list the questions that the local reader misses")
+    given = parser.parse_args()
+    asyncio.run(main(given.questions, given.max_chars, misses=given.misses))

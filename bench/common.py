@@ -7,11 +7,16 @@ import re
 import sys
 import zlib
 from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # for the module, and for the stubs of its tests
+
+from searxng_mcp import Failure, Tools
+from test_searxng_mcp import World
 
 PROGRAM = str(Path(sys.executable).with_name("searxng-mcp"))
 LINK_TARGET = r"\((?:[^()\n]|\([^()\n]*\))*\)"
@@ -40,6 +45,25 @@ def load_wcxb(split: str) -> list[Sample]:
         kind = record["_internal"]["page_type"]["primary"].replace("category", "collection")
         samples.append(Sample(file.stem, record["url"] or "", kind, html, record["ground_truth"]["main_content"] or ""))
     return samples
+
+
+@asynccontextmanager
+async def page_reader() -> AsyncIterator[Callable[[Sample], Awaitable[str]]]:
+    """A function that gives the reply of read_url for a sample, from the local reader. A failure gives its message."""
+    async with AsyncExitStack() as stack:
+        world = await World(stack).start()
+        world.api.serve("*", "", 503)  # so that no site handler takes a page
+        tools = await stack.enter_async_context(Tools(world.config(SEARXNG_MCP_CACHE_SECONDS="0")))
+
+        async def read(sample: Sample) -> str:
+            world.site.serve("*", sample.html, kind="text/html; charset=utf-8")
+            url = sample.url.replace("https://", "http://").partition("#")[0] or "http://site.example/"
+            try:
+                return await tools.read_url(url, max_chars=1_000_000)
+            except Failure as failure:
+                return str(failure)
+
+        yield read
 
 
 def words(markdown: str) -> list[str]:

@@ -6,24 +6,33 @@ DATA_SET is a split of WCXB, or any folder laid out like one, such as the news p
 html/NAME.html.gz and ground-truth/NAME.json.
 """
 
+import asyncio
 import re
 import sys
 import time
 from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
 from statistics import mean
 
 import lxml.html
 import rs_trafilatura
 import trafilatura
-from common import Sample, load_wcxb, print_table, recall_and_f1, words
+from common import Sample, load_wcxb, page_reader, print_table, recall_and_f1, words
 
-from searxng_mcp import html_to_markdown
+from test_searxng_mcp import body_of
 
-EXTRACTORS = {
-    "searxng-mcp": html_to_markdown,
+PEERS = {
     "rs-trafilatura": lambda html, url: rs_trafilatura.extract(html, url=url).main_content,
     "trafilatura": lambda html, url: trafilatura.extract(html, url=url, output_format="markdown"),
 }
+EXTRACTORS = ["searxng-mcp", *PEERS]
+
+
+async def extracted(name: str, sample: Sample, read: Callable[[Sample], Awaitable[str]]) -> str:
+    """Ours is what read_url returns below its header, which is nothing if it fails."""
+    if name in PEERS:
+        return PEERS[name](sample.html, sample.url) or ""
+    return body_of(await read(sample))
 
 
 def code_lines(text: str) -> str:
@@ -53,13 +62,18 @@ def precision(markdown: str, truth: str) -> float:
     return (got & Counter(re.findall(r"\w+", truth.lower()))).total() / got.total()
 
 
-def main(split: str) -> None:
+async def main(split: str) -> None:
+    async with page_reader() as read:
+        await score(load_wcxb(split), read)
+
+
+async def score(samples: list[Sample], read: Callable[[Sample], Awaitable[str]]) -> None:
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for sample in load_wcxb(split):
+    for sample in samples:
         code, rows = structures(sample)
-        for name, extract in EXTRACTORS.items():
+        for name in EXTRACTORS:
             began = time.process_time()
-            markdown = extract(sample.html, sample.url) or ""
+            markdown = await extracted(name, sample, read)
             scores["CPU per page, ms"][name].append(1000 * (time.process_time() - began))
             recall, f1 = recall_and_f1(markdown, sample.truth)
             scores[f"F1, {sample.kind}"][name].append(f1)
@@ -77,8 +91,8 @@ def main(split: str) -> None:
         for row, by_name in sorted(scores.items())
         if all(by_name.values())  # news has no code
     }
-    print_table(list(EXTRACTORS), table)
+    print_table(EXTRACTORS, table)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    asyncio.run(main(sys.argv[1]))

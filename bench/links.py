@@ -19,6 +19,7 @@ from searxng_mcp import Download, Failure, Page, ReadRequest, html_page, show_pa
 LINKS = 200
 TARGET_WORDS = 5  # of the text that a browser shows at the target
 OPENING_WORDS = 40  # of the reply, among which they must stand
+NOT_STEPS = "[not(ancestor::p[a[@rel='up']])]"  # the "Next, Previous, Up" line is no part of the target
 
 
 @cache
@@ -35,7 +36,7 @@ def target_words(file: Path, fragment: str) -> list[str]:
     """The first words of the element with that id, or of what follows an empty one."""
     elements = parsed(file).xpath("(//*[@id=$name] | //a[@name=$name])[1]", name=unquote(fragment))
     for element in elements:
-        texts = element.xpath("(descendant::text() | following::text())[normalize-space()][position() < 9]")
+        texts = element.xpath(f"(descendant::text() | following::text())[normalize-space()]{NOT_STEPS}[position() < 9]")
         lines = (words(text) for text in texts)
         return next(filter(None, lines), [])[:TARGET_WORDS]
     return []

@@ -6,6 +6,7 @@ DATA_SET holds pages of trafilatura's evaluation set as html/NAME.html.gz, and a
 "url", the snippets that a reply should be "with", and those that it should be "without".
 """
 
+import asyncio
 import gzip
 import json
 import re
@@ -13,8 +14,8 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from common import NOT_WORDS, Sample, print_table
-from extraction import EXTRACTORS
+from common import NOT_WORDS, Sample, page_reader, print_table
+from extraction import EXTRACTORS, extracted
 
 
 def squeezed(markdown: str) -> str:
@@ -29,22 +30,23 @@ def outcomes(markdown: str, record: dict[str, list[str]]) -> Counter[str]:
     return Counter(content + clutter)
 
 
-def main(folder: Path) -> None:
+async def main(folder: Path) -> None:
     totals: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
-    for name, record in json.loads((folder / "index.json").read_bytes()).items():
-        html = gzip.decompress((folder / "html" / f"{name}.html.gz").read_bytes()).decode(errors="replace")
-        sample = Sample(name, record["url"], "", html, "")
-        for extractor, extract in EXTRACTORS.items():
-            counts = outcomes(extract(html, sample.url) or "", record)
-            for group in ("all pages", "held-out pages" if sample.held_out else "tuning pages"):
-                totals[group][extractor] += counts
+    async with page_reader() as read:
+        for name, record in json.loads((folder / "index.json").read_bytes()).items():
+            html = gzip.decompress((folder / "html" / f"{name}.html.gz").read_bytes()).decode(errors="replace")
+            sample = Sample(name, record["url"], "", html, "")
+            for extractor in EXTRACTORS:
+                counts = outcomes(await extracted(extractor, sample, read), record)
+                for group in ("all pages", "held-out pages" if sample.held_out else "tuning pages"):
+                    totals[group][extractor] += counts
     table = {}
     for group, by_extractor in sorted(totals.items()):
         scores = by_extractor.values()
         table[f"F1, {group}"] = [f"{2 * each['kept'] / (each['kept'] + each.total()):.3f}" for each in scores]
         table[f"Recall, {group}"] = [f"{each['kept'] / (each['kept'] + each['lost']):.3f}" for each in scores]
-    print_table(list(EXTRACTORS), table)
+    print_table(EXTRACTORS, table)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    asyncio.run(main(Path(sys.argv[1])))
