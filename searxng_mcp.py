@@ -1851,7 +1851,6 @@ def drop_unseen(root: Node) -> None:
 
 TEXT_BLOCKS = word_set("blockquote dd dl dt h1 h2 h3 h4 h5 h6 li ol p pre table tbody td th tr ul")
 LIST_TAGS = word_set("dl ol ul")
-STRUCTURE_TAGS = LIST_TAGS | {"details", "figure"}
 NEVER_TWINS = TEXT_BLOCKS - {"ul"}
 THREAD_URL = re.compile(
     r"forum|[/.](?:communit|discuss)\w*[/.]|(?:thread|topic)s?\.php|/(?:t|topic|threads?|questions|comments)/|/item\?"
@@ -1997,33 +1996,6 @@ def above(node: Node) -> Iterator[Node]:
         yield from bundle(each.parent.children[: each.index]).parts()
 
 
-def below(node: Node) -> Iterator[Node]:
-    """Likewise, all that begin after it ends."""
-    for each in node.lineage():
-        yield from bundle(each.parent.children[each.index + 1 :]).parts()
-
-
-def is_substance(node: Node) -> bool:
-    """A paragraph, or a list, a figure or a fold that is more than links."""
-    if node.tag in STRUCTURE_TAGS:
-        return node.prose > node.linked
-    return node.prose > SENTENCE_CHARS and not node.blocks()
-
-
-def afterthoughts(core: Node) -> list[Node]:
-    """The boxes of short lines that follow a story. Text that is wrapped as the story is belongs to it."""
-    wrappers = set(map(kind_of, core.lineage())) - {("div", "")}
-    boxes = []
-    for node in below(core):
-        if node.tag in TEXT_BLOCKS or node.holds & (TABLE | CALLOUT | FOOTNOTE):
-            continue
-        if kind_of(node) in wrappers and all(map(in_sentence, outward_links(node))):
-            continue
-        if stands_alone(node) and not pick(bundle([node]), BLOCK, is_substance):
-            boxes.append(node)
-    return boxes
-
-
 def is_teaser(node: Node) -> bool:
     """A short block with a link that stands by itself, as a headline does."""
     if node.size > CARD_CHARS or not node.linked:
@@ -2124,16 +2096,6 @@ def twins(root: Node) -> list[Node]:
     return pick(root, BLOCK, is_twin, least=LABEL_CHARS)
 
 
-def trim_headings(node: Node) -> bool:
-    """Drop the headings at the very end, which led to teasers or comments. True if nothing else is left."""
-    if node.marks & HEADING and node.size < PHRASE_CHARS and not node.marks & TITLE:
-        drop([node])
-        return True
-    if not node.holds & HEADING or any(node.texts()):
-        return False
-    return all(map(trim_headings, reversed(node.parts())))
-
-
 def only_letters(text: str) -> str:
     return re.sub(r"\W+", "", text[:BOX_CHARS]).lower()
 
@@ -2170,8 +2132,6 @@ class Selector:
             self.prune(twins(root), LITTLE)
         if root.linked < root.size * LITTLE:  # or else the page is a list of links
             self.prune(pick(root, BLOCK, self.is_signpost, least=1))
-        if self.story:
-            trim_headings(root)
 
     def prune(self, nodes: list[Node], share: float = 0) -> bool:
         """Drop these, unless less than that share of the prose would be left, or next to none. True if they go."""
@@ -2283,7 +2243,7 @@ class Selector:
         drop(repeated_quotes(root))
 
     def find_story(self, *, is_titled: bool) -> None:
-        """If a run of paragraphs makes a story, drop its teasers, its byline and the boxes after it."""
+        """If a run of paragraphs makes a story, drop its teasers and its byline."""
         root = self.root
         runs = paragraph_runs(root, Counter({root: 0}))
         core, size = runs.most_common(1)[0]
@@ -2296,8 +2256,6 @@ class Selector:
         self.prune(teasers_around(core), 0 if is_sure else HALF)
         if self.statements.first(PUBLISHED_NAMES):  # then the reply's header gives it
             drop(bylines(core))
-        if says_so and size > root.prose * THIRD and not root.holds & PRE:  # a manual's sections may be short
-            self.prune(afterthoughts(core), BULK)
         if says_so or is_titled:
             self.story = [each for each in core.lineage() if each.prose > root.prose * BULK]
 
@@ -2669,14 +2627,6 @@ def icon_label(cell: Node) -> str:
         if label:
             return label[:LABEL_CHARS]
     return ""
-
-
-def is_grid_cell(box: Node) -> bool:
-    """A box with no text, in a short row of like ones."""
-    if box.size or not 0 < box.parent.size < LABEL_CHARS:
-        return False
-    beside = [*box.preceding().children, *box.following()]
-    return any(isinstance(each, Node) and kind_of(each) == kind_of(box) for each in beside)
 
 
 def term_of(node: Node) -> str:
@@ -3160,10 +3110,8 @@ class Writer:
         if has_own_box and any(each.marks & CALLOUT for each in around):
             return icon_label(node)
         sign = icon_sign(node)
-        if not sign:
+        if not sign or not any(each.tag == "li" for each in around):
             return ""
-        if not any(each.tag == "li" for each in around):
-            return sign if is_grid_cell(node.parent) else ""
         is_bullet = sign == "✓" and has_own_box
         return "" if is_bullet else f" {sign} "
 
@@ -3262,33 +3210,9 @@ class Conversion:
     entries: Sequence[Section] = ()
 
 
-# The JSON-LD that can stand in for a page that a script would fill: its types, and its fields in reading order.
-RECORD_TYPES = "Article|Posting|Recipe|Product|FAQPage|QAPage|HowTo|Event|Course"
-RECORD_FIELDS = """
-    headline name description articleBody text recipeIngredient recipeInstructions step itemListElement mainEntity
-    acceptedAnswer suggestedAnswer comment"""
-MAX_RECORD_DEPTH = 6
 # The elements that may say something about the page, or about other elements.
 TELLING_TAGS = STATING_TAGS | {"meta", "source", "sup"}
 TELLING_ATTRIBUTES = word_set("aria-controls itemprop rel role").union(TEX_ATTRIBUTES)
-
-
-def record_html(value: Json, depth: int = 0) -> str:
-    if isinstance(value, str):
-        lines = (f"<p>{escape_html(unescape(line))}</p>" for line in value.splitlines())
-        return value if re.search(r"</\w+>", value) else "".join(lines)
-    if isinstance(value, dict):
-        value = list(map(value.get, RECORD_FIELDS.split()))
-    if depth > MAX_RECORD_DEPTH or not isinstance(value, list):
-        return ""
-    return "".join(dict.fromkeys(record_html(item, depth + 1) for item in value))
-
-
-def write_records(writer: Writer, statements: Statements, least: int) -> None:
-    """Write the text in a page's JSON-LD, if there is more of it than `least`."""
-    with parsed(record_html(of_type(statements.records, RECORD_TYPES))) as nodes:
-        if nodes[0].size > max(LABEL_CHARS, least):
-            writer.blocks(nodes[0].children)
 
 
 def most_chars(source: str | bytes) -> int:
@@ -3340,8 +3264,6 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
             selector.select()
         writer = Writer(base, allowance=most_chars(html))
         writer.blocks(root.children)
-    if root.prose < LITTLE_TEXT * 2:
-        write_records(writer, statements, root.size)
     markdown, anchors, entries = writer.sheet.finish()
     return Conversion(
         markdown=markdown,
