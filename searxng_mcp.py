@@ -33,6 +33,7 @@ import base64
 import codecs
 import copy
 import difflib
+import gzip
 import hashlib
 import hmac
 import importlib.util
@@ -108,6 +109,7 @@ __version__ = "0.2.0"
 K = TypeVar("K")
 P = ParamSpec("P")
 T = TypeVar("T")
+Match = re.Match[str]
 Json = Any  # only at the edge where it comes in or goes out
 
 log = logging.getLogger("searxng_mcp")
@@ -551,8 +553,13 @@ def name_list(value: Json) -> str:
     return ",".join(several(text_of)(value))
 
 
-url_text = partial(text_of, most=MAX_URL_CHARS)
-url_list = several(partial(text_of, most=100_000), r"\n|(?<![\s,]),?\s++(?=https?://)", MAX_URLS)
+def url_text(value: Json, most: int = MAX_URL_CHARS) -> str:
+    """Models also give a URL as a Markdown link."""
+    return re.sub(r"^\[[^\]]*+\]\((.+)\)$", r"\1", text_of(value, most))
+
+
+query_list = several(text_of, "\n", 4)
+url_list = several(partial(url_text, most=100_000), r"\n|(?<![\s,]),?\s++(?=https?://)", MAX_URLS)
 
 
 @dataclass(frozen=True)
@@ -824,8 +831,8 @@ SIGNS = {
     BYLINE: "<time> byline date dateline meta",
     DOUBTFUL: "<aside> <form> <header> [aria-hidden=true] author signature",
     REMARK: ".classifier badge",
-    ADDED: "<ins> [data-diff=add] add added addition ins inserted",
-    REMOVED: "<del> [data-diff=remove] del deleted deletion remove removed",
+    ADDED: "[data-diff=add] add added addition ins inserted",
+    REMOVED: "[data-diff=remove] del deleted deletion remove removed",
 }
 STYLE_SIGNS = {
     HIDDEN: re.compile(r"(?:^|;)(?:display:none|visibility:hidden|left:-\d{4})"),
@@ -865,7 +872,7 @@ def sign_marks(signs: Iterable[str]) -> int:
 def name_words(name: str) -> list[str]:
     if not name.islower():
         name = CAMEL_HUMP.sub(" ", name).lower()
-    return name.encode().translate(ONLY_LETTERS).decode().split()
+    return name.encode(errors="replace").translate(ONLY_LETTERS).decode().split()
 
 
 @lru_cache(maxsize=4096)
@@ -911,7 +918,7 @@ class Node:
     """An element, with totals of what lies within it."""
 
     tag: str
-    children: list[Node | str]
+    children: Children
     attrs: Mapping[str, str] = field(default_factory=dict)
     parent: Node = UNLINKED
     index: int = 0  # among its parent's children
@@ -920,7 +927,7 @@ class Node:
     size: int = 0
     prose: int = 0  # the part of its size that is not in links
     anchors: Sequence[str] = ()  # the fragments that lead to it
-    label: str = ""  # a panel's tab, the language of code, or the text of an element that is not shown
+    label: str = ""  # a panel's tab, or the text of an element that is not shown
     known_text: str | None = None
 
     @property
@@ -954,7 +961,7 @@ class Node:
 
     def walk(self) -> Iterator[Node]:
         """This element and all within it, in the page's order."""
-        stack: list[Node | str] = [self]
+        stack: Children = [self]
         while stack:
             node = stack.pop()
             if isinstance(node, Node):
@@ -1003,11 +1010,6 @@ class Node:
         for each in self.lineage():
             each.holds |= marks
 
-    def become(self, tag: str, attrs: Mapping[str, str] = NO_ATTRS) -> None:
-        self.tag = tag
-        self.attrs = attrs or self.attrs
-        self.mark(TAG_MARKS[tag])
-
     def refill(self, children: Sequence[Node | str], size: int, prose: int) -> None:
         """Replace what it holds, and keep the totals right."""
         self.children = list(children)
@@ -1019,6 +1021,10 @@ class Node:
             each.size -= lost_size
             each.prose -= lost_prose
             each.known_text = None
+
+
+Children = list[Node | str]
+NodesById = dict[str, Node]
 
 
 def bundle(children: Sequence[Node | str]) -> Node:
@@ -1120,6 +1126,8 @@ def is_menu(source: str) -> bool:
     links = source.count("<a ")
     if links < MENU_LINKS + 4 * source.count("</p>"):
         return False
+    if source.startswith("<header") and re.search("<h[23]|<time", source):  # it may be an article's
+        return False
     if "note" in source or "toc" in source[:LABEL_CHARS] or re.search(r"rel=\W?[\w ]{0,30}next", source):
         return False
     return source.count("<!--") == source.count("-->")
@@ -1129,7 +1137,7 @@ def cut_menus(html: str) -> tuple[str, list[str]]:
     """The page without its plainest menus, and the ids in those. Parsing them would take a fifth of all the time."""
     ids: list[str] = []
 
-    def cut(match: re.Match[str]) -> str:
+    def cut(match: Match) -> str:
         if not is_menu(match[0]):
             return match[0]
         ids.extend(re.findall(r' id="([^"]+)', match[0]))
@@ -1268,6 +1276,7 @@ class Facts:
     published: str = ""
     price: str = ""
     next_page: str = ""
+    is_paid: bool = False
 
 
 def dicts(value: Json) -> list[Json]:
@@ -1396,7 +1405,8 @@ class Statements:
         updated = short_date(self.first("article:modified_time @dateModified"))
         if published and updated[:7] > published[:7]:  # in a later month
             published += f" (updated {updated})"
-        return Facts(self.first("<title> og:title"), next(authors, ""), published, self.price())
+        is_paid = any(str(record.get("isAccessibleForFree")).lower() == "false" for record in self.records)
+        return Facts(self.first("<title> og:title"), next(authors, ""), published, self.price(), is_paid=is_paid)
 
     def price(self) -> str:
         """Only where the page describes one product: the prices in a list belong to none of them."""
@@ -1512,18 +1522,10 @@ def mend_formula(node: Node) -> None:
     node.holds = node.marks = node.marks & (BLOCK | HIDDEN | REVEALED)
 
 
-def is_code_table(table: Node) -> bool:
-    """It has a row for each line, or a column for their numbers."""
-    first = table.find("td", "th") or table
-    return bool(first.marks & GUTTER and table.holds & CODE)
-
-
 def keeps_lines(node: Node) -> bool:
     """Whether an element that is styled to keep its white space shows several lines."""
     if node.holds & (PRE | HEADING):
         return False
-    if node.tag == "table":
-        return is_code_table(node)
     if node.holds & TABLE or node.tag not in ("code", "div", "p", "span"):
         return False
     is_styled = "pre" in node.get("style") + node.get("class")
@@ -1550,9 +1552,10 @@ def mend_lines(node: Node) -> None:
     """Make code of what is styled or indented as code. In other text, make breaks of the ends of lines."""
     is_indented = node.tag == "div" and "\n  " in node.text().strip()
     if node.blocks() or (not node.linked and (node.marks & CODE or is_indented)):
-        node.become("pre")
+        node.tag = "pre"
+        node.mark(BLOCK | PRE)
     elif node.marks & KEEPS_LINES:
-        pieces: list[Node | str] = []
+        pieces: Children = []
         for child in node.children:
             pieces += re.split("(\n)", child) if isinstance(child, str) else [child]
         node.children = [Node("br", [" "]) if piece == "\n" else piece for piece in pieces]
@@ -1581,13 +1584,13 @@ def languages_of(node: Node) -> Iterator[str]:
             yield name
 
 
-def mend_language(code: Node) -> None:
-    """Find the language on the code or on a wrapper of it."""
+def language_of(code: Node) -> str:
+    """The language that is named on the code or on a wrapper of it."""
     most = code.size * 2 + LABEL_CHARS  # with line numbers and a title
     around = islice(code.lineage(), CODE_WRAPPERS)
     wrappers = [each for each in around if each.size < most]
     holders = [code.find("code") or code, *code.parts()[:1], *wrappers]
-    code.label = next(chain(*map(languages_of, holders)), code.label)
+    return next(chain(*map(languages_of, holders)), "")
 
 
 TAB_TAGS = word_set("a button label li")
@@ -1626,7 +1629,7 @@ def blocks_after(strip: Node) -> Iterator[list[Node]]:
         yield after[0].blocks()
 
 
-def tab_panels(strip: Node, tabs: list[Node], ids: Mapping[str, Node]) -> list[Node]:
+def tab_panels(strip: Node, tabs: list[Node], ids: NodesById) -> list[Node]:
     """The panels that the tabs name, or else as many blocks as there are tabs, right after them."""
     targets = list(map(tab_target, tabs))
     if "/" in "".join(targets):
@@ -1639,7 +1642,7 @@ def tab_panels(strip: Node, tabs: list[Node], ids: Mapping[str, Node]) -> list[N
     return []
 
 
-def mend_tabs(strip: Node, ids: Mapping[str, Node]) -> None:
+def mend_tabs(strip: Node, ids: NodesById) -> None:
     """Move each label to its panel."""
     tabs = tabs_of(strip)
     for tab, panel in zip_longest(tabs, tab_panels(strip, tabs, ids)):
@@ -1653,9 +1656,9 @@ def mend_tabs(strip: Node, ids: Mapping[str, Node]) -> None:
         drop([tab])
 
 
-def find_anchors(nodes: list[Node]) -> dict[str, Node]:
+def find_anchors(nodes: list[Node]) -> NodesById:
     """The element that each fragment names. As in a browser, an id comes before a name, and the first one counts."""
-    ids: dict[str, Node] = {}
+    ids: NodesById = {}
     links = [node for node in nodes if node.tag == "a"]
     for attribute, holders in (("id", nodes), ("name", links)):
         for node in holders:
@@ -1671,7 +1674,7 @@ def is_streamed(node: Node) -> bool:
     return node.get("id").startswith("S:")
 
 
-def place_streamed(part: Node, ids: Mapping[str, Node]) -> None:
+def place_streamed(part: Node, ids: NodesById) -> None:
     key = part.get("id").removeprefix("S")
     place = ids.get(f"B{key}") or ids.get(f"P{key}")
     if not place or place.size:
@@ -1689,42 +1692,23 @@ def place_streamed(part: Node, ids: Mapping[str, Node]) -> None:
             child.parent = place
 
 
-def mark_footnote(raised: Node, ids: Mapping[str, Node]) -> None:
-    """What a raised mark links to is a footnote, or an anchor at the start of one."""
-    for link in (raised.parent, raised, *raised.parts()):
-        if target := ids.get(link.get("href").removeprefix("#")):
-            note = target if target.size > WORD_CHARS else target.parent
-            if note.size < BOX_CHARS and not note.holds & (HEADING | FOOTNOTE):
-                note.mark(FOOTNOTE)
-
-
-GIST = re.compile(r"(?P<page>https://gist\.github\.com/[\w/-]+)\.js(?:\?.*)?")
-
-
 def mend_role(node: Node, role: str) -> None:
-    if role == "checkbox" and not node.size:
-        state = {"checked": ""} if node.get("aria-checked") == "true" else {}
-        node.become("input", {"type": "checkbox", **state})
-    elif role == "main" and node.size > LITTLE_TEXT:
+    if role == "main" and node.size > LITTLE_TEXT:
         node.mark(MAIN)
     elif role == "tab" and not outward_links(node):
         larger = (each for each in node.lineage() if each.size > node.size)
         next(larger, node).mark(TABS)
 
 
-def relate(node: Node, ids: Mapping[str, Node]) -> None:
+def relate(node: Node, ids: NodesById) -> None:
     """Note what an element says about itself and others."""
     for name in node.get("aria-controls").split():
         if name in ids:
             ids[name].marks |= REVEALED
     role = node.get("role")
     source = node.get("src")
-    if node.tag == "sup" or role == "doc-noteref":
-        mark_footnote(node, ids)
-    elif node.tag == "source" and source and "src" not in node.parent.attrs:  # of a video
+    if node.tag == "source" and source and "src" not in node.parent.attrs:  # of a video
         node.parent.attrs = {**node.parent.attrs, "src": source}
-    elif gist := GIST.fullmatch(source):
-        node.become("embed", {"src": gist["page"], "title": "Gist"})
     elif not node.attrs.keys().isdisjoint(TEX_ATTRIBUTES):
         node.mark(FORMULA)
     elif "accesskey" in node.attrs and node.get("rel") == "up" and node.parent.tag == "p":
@@ -1771,15 +1755,13 @@ def is_remark(node: Node) -> bool:
     return node.follows_text() or node.previous().size > 0
 
 
-def mend(root: Node, ids: Mapping[str, Node]) -> None:
+def mend(root: Node, ids: NodesById) -> None:
     for formula in pick(root, FORMULA, is_formula, inline=True):
         mend_formula(formula)
-    marks = PRE | CODE | KEEPS_LINES | TABLE
+    marks = PRE | CODE | KEEPS_LINES
     for node in pick(root, marks, lambda each: each.marks & PRE or keeps_lines(each), inline=True):
         if not node.marks & PRE:
             mend_lines(node)
-        if node.marks & PRE:
-            mend_language(node)
     for strip in pick(root, TABS, tabs_of):
         mend_tabs(strip, ids)
     for remark in pick(root, REMARK, is_remark, inline=True, least=1):
@@ -1822,10 +1804,11 @@ def is_revealed(node: Node, root: Node) -> bool:
         return True
     title = node.previous()
     is_pair = parent.size == title.size + node.size
-    if is_pair and title.tag not in ("", "p") and title.size < LINE_CHARS:
-        return title.tag == "button" or is_question(title)
+    if is_pair and title.tag != "p" and (title.tag == "button" or is_question(title)):
+        return True
+    keeps_its_room = "visibility" in node.get("style")  # which a page does only for what it is about to show
     is_titled_elsewhere = root.holds & ~node.holds & TITLE
-    return node.prose > max(LITTLE_TEXT, root.prose * UNVEILED_SHARE) and not is_titled_elsewhere
+    return node.prose > max(LITTLE_TEXT, root.prose * UNVEILED_SHARE) and (keeps_its_room or not is_titled_elsewhere)
 
 
 def is_unseen(node: Node, root: Node) -> bool:
@@ -1858,6 +1841,7 @@ THREAD_URL = re.compile(
 AUTHOR_MARK = re.compile(r"user|author|member|profil|poster|byline|/u/|/[@~]|/people/", re.I)
 NEARBY_FILE = re.compile(r"[\w.-]+\.html?(?:#|$)")
 LINKED_COUNT = re.compile(r"[\d.,]+k?(?:\s+[^\W\d]+)?")  # 10.2k posts
+NOTE_NUMBER = re.compile(r"\W*+\d{1,3}(?!\d)")
 PRICE = re.compile(r"[$€£¥]\s?\d|\d\s?[€円]")
 # What sites write on their own boxes and buttons, in the commonest languages, and a picture's credit.
 BOX_LABEL = re.compile(
@@ -1874,7 +1858,7 @@ BOX_LABEL = re.compile(
 )
 HEADLINE_CHARS = 15  # a shorter link or heading names a rubric, not a page
 PHRASE_CHARS = 80  # up to here a line is a statistic, a caption or the heading of a box, not a paragraph
-SENTENCE_CHARS = 150  # a byline is shorter, and a quote that is worth leaving out longer
+SENTENCE_CHARS = 150  # a byline is shorter
 CARD_CHARS = 1000  # a teaser, or the profile beside a post, is no longer
 STORY_CHARS = 400  # a story's run of paragraphs is no shorter
 LONG_STORY_CHARS = 1000  # and this is more than the introduction to a list of teasers
@@ -1905,7 +1889,11 @@ def stands_alone(node: Node) -> bool:
 
 
 def is_side_note(node: Node) -> bool:
-    return node.tag == "aside" and not node.linked and node.parent.tag in ("article", "section")
+    """Whether this is an <aside> in the text that has no links, or is a numbered note."""
+    if node.tag != "aside":
+        return False
+    is_numbered = node.prose > node.linked and not node.holds & HEADING and NOTE_NUMBER.match(node.text())
+    return bool(is_numbered) or (not node.linked and node.parent.tag in ("article", "section"))
 
 
 def is_beside_text(node: Node) -> bool:
@@ -2016,7 +2004,7 @@ def is_teasers(node: Node) -> bool:
 
 def teasers_around(core: Node) -> list[Node]:
     """Within its <article>, cards are what the story recommends."""
-    beside: list[Node | str] = []
+    beside: Children = []
     for node in core.lineage():
         if node.parent.tag != "article":
             beside += [each for each in node.parent.blocks() if each is not node]
@@ -2068,17 +2056,6 @@ def paragraph_runs(node: Node, runs: Counter[Node]) -> Counter[Node]:
     return runs
 
 
-def repeated_quotes(root: Node) -> Iterator[Node]:
-    """A long quote of an earlier post says nothing new."""
-    seen: set[str] = set()
-    for node in root.walk():
-        if node.tag == "blockquote" and node.size > SENTENCE_CHARS:
-            texts = chain.from_iterable(map(Node.texts, node.glance()))
-            if sum(len(text) for text in texts if text in seen) > node.size * MOST:
-                yield node
-        seen.update(node.texts())
-
-
 def twins(root: Node) -> list[Node]:
     """Layouts for other screens, and carousels, hold the same block again. Not so a writer's name, or a section."""
     firsts: dict[tuple[str, int], Node] = {}
@@ -2124,7 +2101,8 @@ class Selector:
             self.prune(list(filter(is_masthead, above(title))), MOST)
         if self.is_thread:
             self.narrow()
-            self.trim_thread()
+            for profile in pick(root, PROFILE | DOUBTFUL, is_profile):
+                drop(pick(profile, BLOCK, is_statistic))
         else:
             self.find_story(is_titled=bool(title))
             self.narrow()
@@ -2181,7 +2159,7 @@ class Selector:
         if node.get("aria-hidden") == "true" and node.size < LABEL_CHARS:
             return node.parent.tag != "aside" and not node.parent.marks & CALLOUT  # there it is the title
         if node.tag == "header":
-            return node.linked > max(LABEL_CHARS, node.prose)
+            return node.linked > max(LABEL_CHARS, node.prose) and node.parent.tag != "article"
         if self.is_thread:  # forms and asides hold posts and their authors
             return "signature" in node.get("class")
         return is_beside_text(node)
@@ -2191,18 +2169,9 @@ class Selector:
             return False
         return not (node.holds & PRE or self.is_wrapper(node, HALF) or self.signs_a_post(node))
 
-    def is_comments(self, node: Node) -> bool:
-        """One run of paragraphs straight after the title is the post, whatever its name."""
-        if not node.holds & BLOCK or self.is_wrapper(node, 1):
-            return False
-        before = node.previous()
-        if before.holds & TITLE and before.prose < LINE_CHARS:
-            return len(paragraph_runs(node, Counter())) != 1
-        return True
-
     def drop_comments(self) -> None:
         """Comments that dwarf the rest make the page a thread, unless it says what else it is."""
-        comments = pick(self.root, COMMENTS, self.is_comments)
+        comments = pick(self.root, COMMENTS, lambda node: node.holds & BLOCK and not self.is_wrapper(node, 1))
         self.is_thread = not self.prune(comments, 0 if self.root.holds & STORY else FIFTH)
 
     def signs_a_post(self, node: Node) -> bool:
@@ -2227,7 +2196,7 @@ class Selector:
             return self.statements.is_news and node.linked > HEADLINE_CHARS
         if is_list(node):
             return not is_led_up_to(node)
-        return node.tag not in TEXT_BLOCKS
+        return node.tag not in TEXT_BLOCKS and node.tag != "header"
 
     def find_title(self) -> Node | None:
         """The longest heading that the page's title holds."""
@@ -2235,12 +2204,6 @@ class Selector:
         headings = pick(self.root, HEADING, may_be_title, least=1)
         titles = (heading for heading in headings if only_letters(heading.text()) in named)
         return max(titles, key=lambda heading: heading.size, default=None)
-
-    def trim_thread(self) -> None:
-        root = self.root
-        for profile in pick(root, PROFILE | DOUBTFUL, is_profile):
-            drop(pick(profile, BLOCK, is_statistic))
-        drop(repeated_quotes(root))
 
     def find_story(self, *, is_titled: bool) -> None:
         """If a run of paragraphs makes a story, drop its teasers and its byline."""
@@ -2378,7 +2341,7 @@ def is_flanking(outer: str, inner: str) -> bool:
     return inner.isalnum() or not (outer.isalnum() or outer == "\0")
 
 
-def settle_emphasis(match: re.Match[str]) -> str:
+def settle_emphasis(match: Match) -> str:
     """Where CommonMark would show the marks as text, drop them. Struck text needs them, and gets spaces instead."""
     before = match.string[match.start() - 1 : match.start()]
     after = match.string[match.end() : match.end() + 1]
@@ -2452,24 +2415,13 @@ def needs_space(left: str, right: str) -> bool:
 # --- Code, lists, tables and pictures ---
 
 LINE_TAGS = word_set("div li p tr")
-UNCOPIED = re.compile(r"select(?:: ?|-)none|aria-hidden': 'true")
 DIFF_SIGNS = {ADDED: "+", REMOVED: "-"}
 
 
-def is_line_number(node: Node) -> bool:
-    """A number that is not copied, or not read out, with the code."""
-    is_number = node.size < WORD_CHARS and node.text().strip().isdigit()
-    return is_number and bool(UNCOPIED.search(str(node.attrs)))
-
-
-def diff_sign(node: Node) -> str:
+def diff_sign(line: Node) -> str:
     """The sign that a style sheet puts before a changed line, unless its text begins with it."""
-    sign = DIFF_SIGNS.get(node.marks & (ADDED | REMOVED))
-    if not sign or node.text().lstrip().startswith(sign):
-        return ""
-    if node.marks & BLOCK or node.tag in ("del", "ins"):
-        return sign
-    return sign if re.search("line|diff", str(node.attrs)) else ""
+    sign = DIFF_SIGNS.get(line.marks & (ADDED | REMOVED), "")
+    return "" if line.text().lstrip().startswith(sign) else sign
 
 
 class CodeText:
@@ -2502,7 +2454,7 @@ class CodeText:
                 after_line = False
             elif child.tag == "br":
                 self.add("\n")
-            elif not is_line_number(child):
+            else:
                 begins_line = is_line(child) or (child.tag in LINE_TAGS and node.tag != "span")
                 if begins_line and (after_line or child.marks & BLOCK):
                     self.end_line()
@@ -2511,7 +2463,8 @@ class CodeText:
 
     def element(self, node: Node, begins_line: bool) -> None:
         self.anchors += zip(node.anchors, repeat(self.row))
-        self.sign = diff_sign(node) or self.sign
+        if begins_line:
+            self.sign = self.sign or diff_sign(node)
         count = len(self.pieces)
         self.read(node)
         if begins_line and len(self.pieces) == count:
@@ -2540,7 +2493,7 @@ MAX_SPANNED_COLUMNS = 64
 CELL_CHARS = 500  # a cell with more text than this, and a heading, is a column of the page
 
 
-def table_rows(node: Node, rows: list[list[Node]], strays: list[Node | str]) -> None:
+def table_rows(node: Node, rows: list[list[Node]], strays: Children) -> None:
     """Sort a table into rows of cells, and the rest (captions, misplaced text), which browsers show above it."""
     for child in sorted(node.children, key=lambda child: getattr(child, "tag", "") == "tfoot"):
         if isinstance(child, str) or child.tag == "caption" or not child.holds & BLOCK:
@@ -2637,9 +2590,8 @@ def term_of(node: Node) -> str:
     return one_line(node.text()[:BOX_CHARS])[:LINE_CHARS]
 
 
-LAZY_SOURCE = re.compile(r"data(?:-lazy|-original|-[\w-]*src)?")
-NAMES_FILE = re.compile(r"[./]")
 TYPESETTER_URL = re.compile(r"/(?:\w+\.)?latex(?:\.php)?\?|/quicklatex")
+SOURCE_ATTRIBUTES = ("data-src", "data-lazy-src", "data-original", "data", "src")  # a lazy `src` is a placeholder
 MAX_ALT_CHARS = 500
 SAYS_NOTHING = re.compile(r"\S*$|.*\.(?:png|jpe?g|gif|webp|svg)$|.*\b(?:logo|icon|avatar|thumbnail)\b", re.I | re.A)
 EMBED_PIXELS = 60  # a lower frame is a button or a tracker
@@ -2651,16 +2603,6 @@ def is_described(image: Node, alt: str) -> bool:
     if alt.isalpha() and image.follows_text():  # a sentence may name an icon
         return True
     return not SAYS_NOTHING.match(alt)
-
-
-def sources(node: Node) -> Iterator[str]:
-    """The likeliest first. What is loaded lazily keeps its source aside, and has a placeholder in `src`."""
-    for name, value in node.attrs.items():
-        if LAZY_SOURCE.fullmatch(name) and NAMES_FILE.search(value):
-            yield value
-    yield node.get("src")
-    first, _, _ = node.first("data-srcset", "srcset").strip().partition(" ")
-    yield first.rstrip(",")
 
 
 # --- Writing ---
@@ -2771,7 +2713,7 @@ class Sheet:
         ends = [0, *accumulate(map(len, self.rows))]
 
         def start(row: int) -> int:
-            return cast("re.Match[str]", GAP.match(markdown, ends[row])).end()
+            return cast(Match, GAP.match(markdown, ends[row])).end()
 
         filled = bisect_left(ends, len(markdown))  # the rows after these are empty
         anchors = {name: start(row) for name, row in self.anchors.items() if row < filled}
@@ -2824,11 +2766,11 @@ class Writer:
         return link_target(url)
 
     def source(self, node: Node) -> str:
-        urls = map(self.address, filter(None, sources(node)))
-        return next(filter(None, urls), "")
+        reference = node.first(*SOURCE_ATTRIBUTES)
+        return reference and self.address(reference)
 
     def blocks(self, children: Iterable[Node | str]) -> None:
-        run: list[Node | str] = []
+        run: Children = []
         for child in children:
             if isinstance(child, str) or not child.holds & BLOCK:
                 run.append(child)
@@ -2837,7 +2779,7 @@ class Writer:
                 self.paragraph(run)
                 run = []
             self.sheet.waiting += child.anchors
-            if child.label and not child.marks & PRE:
+            if child.label and child.size:
                 self.paragraph([Node("b", [child.label])])
             if writer := BLOCK_WRITERS.get(child.tag):
                 writer(self, child)
@@ -2846,11 +2788,11 @@ class Writer:
         if run:
             self.paragraph(run)
 
-    def paragraph(self, run: list[Node | str]) -> None:
+    def paragraph(self, run: Children) -> None:
         if marked := self.inline(run, "").strip():
             self.sheet.write_paragraph(finish_lines(marked))
 
-    def line(self, children: list[Node | str], separator: str = " ", within: str = "") -> str:
+    def line(self, children: Children, separator: str = " ", within: str = "") -> str:
         text = separator.join(filter(None, finish_lines(self.inline(children, within + IN_ONE_ROW))))
         if text:
             self.sheet.settle()
@@ -2926,7 +2868,7 @@ class Writer:
         for name, row in listing.anchors:
             below_fence = max(0, 1 + row - blank_rows)
             self.sheet.anchors.setdefault(name, self.sheet.row + below_fence)
-        self.sheet.write(fenced(code, node.label))
+        self.sheet.write(fenced(code, language_of(node)))
 
     def quotation(self, node: Node) -> None:
         width = self.sheet.indent("> ", "> ")
@@ -2960,7 +2902,7 @@ class Writer:
 
     def table(self, node: Node) -> None:
         rows: list[list[Node]] = [[]]
-        strays: list[Node | str] = []
+        strays: Children = []
         table_rows(node, rows, strays)
         rows = list(filter(None, rows))
         if is_layout(node, rows):
@@ -3015,7 +2957,7 @@ class Writer:
         self.blocks(node.children)
         definition.end = self.sheet.row
 
-    def inline(self, children: list[Node | str], within: str) -> str:
+    def inline(self, children: Children, within: str) -> str:
         pieces = [""]
         after_element = False
         for child in children:
@@ -3204,6 +3146,7 @@ class Conversion:
     markdown: str
     facts: Facts
     has_text: bool  # before the main content was selected
+    hidden_chars: int  # the size of the text that the page hides
     refresh: str  # the URL to which a <meta refresh> sends the reader at once
     anchors: Mapping[str, int] = field(default_factory=dict)  # the line on which the element with each id begins
     omitted: frozenset[str] = frozenset()  # the ids of text that was left out
@@ -3211,7 +3154,7 @@ class Conversion:
 
 
 # The elements that may say something about the page, or about other elements.
-TELLING_TAGS = STATING_TAGS | {"meta", "source", "sup"}
+TELLING_TAGS = STATING_TAGS | {"meta", "source"}
 TELLING_ATTRIBUTES = word_set("aria-controls itemprop rel role").union(TEX_ATTRIBUTES)
 
 
@@ -3224,7 +3167,7 @@ def telling_nodes(nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node.tag in TELLING_TAGS or not TELLING_ATTRIBUTES.isdisjoint(node.attrs)]
 
 
-def connect(telling: list[Node], ids: Mapping[str, Node]) -> None:
+def connect(telling: list[Node], ids: NodesById) -> None:
     """Follow what elements say about each other."""
     for part in filter(is_streamed, ids.values()):
         place_streamed(part, ids)
@@ -3259,7 +3202,9 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
         selector = Selector(root, statements, url)
         survey(root, lambda node: not full_page and selector.is_chrome(node))
         mend(root, ids)
+        prose = root.prose
         drop_unseen(root)
+        hidden_chars = prose - root.prose
         if not full_page:
             selector.select()
         writer = Writer(base, allowance=most_chars(html))
@@ -3269,6 +3214,7 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
         markdown=markdown,
         facts=replace(statements.facts(), next_page=statements.next_page(base, root)),
         has_text=has_text,
+        hidden_chars=hidden_chars,
         refresh="" if refresh == url else refresh,
         anchors=anchors,
         omitted=frozenset(ids).union(menu_ids).difference(anchors, [""]),  # an empty id is no place
@@ -3309,7 +3255,7 @@ TERM_LINE = re.compile(
 TITLE_MARKUP = re.compile(r"\\(\W|_)|\*\*|[`¶]| #++\s*+$")
 UNDERLINE_LEVELS = {"=": 1, "-": 2}
 BLANK_LINES = re.compile(r"\n(?:[ \t\r]*+\n)++")
-TABLE_HEAD = re.compile(r"^\|.{0,2000}+\n\|[-:| ]{1,2000}+\n", re.M)
+PIPE_TABLE = re.compile(r"^(?P<head>\|.{0,2000}+\n\|[-:| ]{1,2000}+\n)(?:\|.*+\n?)*+", re.M)
 BREAKS = ("\n\n", "\n\r\n", "\n", ". ", "。", " ")  # where text may be cut, the best first
 # An escape, a code span, or a link. No part of it runs past the start of the next, which keeps the search linear.
 INLINE_MARKUP = re.compile(
@@ -3349,6 +3295,10 @@ def fitting(items: Iterable[T], budget: int, size: Callable[[T], int]) -> list[T
     return kept
 
 
+def spaced_size(text: str) -> int:
+    return len(text) + 2
+
+
 def share_fairly(shows: Sequence[Callable[[int], str]], budget: int) -> list[str]:
     """Give each an equal part of the budget, and what the short ones leave to the long ones."""
     texts = [show(budget) for show in shows]
@@ -3361,7 +3311,7 @@ def share_fairly(shows: Sequence[Callable[[int], str]], budget: int) -> list[str
     return texts
 
 
-def mask_link(match: re.Match[str]) -> str:
+def mask_link(match: Match) -> str:
     """Leave of a link only its label, and nothing of an image. E[X](t) is no link."""
     if not re.search(r"[/:#.]", match["target"] or ""):
         return match[0]
@@ -3373,19 +3323,19 @@ def without_links(markdown: str) -> str:
     return INLINE_MARKUP.sub(mask_link, markdown).replace(FILLER, "")
 
 
-def heading_level(match: re.Match[str]) -> int:
+def heading_level(match: Match) -> int:
     if hashes := match["hashes"]:
         return len(hashes)
     return UNDERLINE_LEVELS[match["rule"][0]]
 
 
-def heading_title(match: re.Match[str]) -> str:
+def heading_title(match: Match) -> str:
     markdown = match["title"] or match["underlined"]
     text = TITLE_MARKUP.sub(r"\1", without_links(markdown[:1000]))
     return clip(one_line(text), 120)
 
 
-def closes(line: re.Match[str], opening: re.Match[str]) -> bool:
+def closes(line: Match, opening: Match) -> bool:
     """Whether a line that looks like a fence ends the block that another began."""
     if line["bullets"] or line["label"].strip():
         return False
@@ -3406,7 +3356,7 @@ class Fence:
     closing: str
 
 
-def fence_from(line: re.Match[str], end: int) -> Fence:
+def fence_from(line: Match, end: int) -> Fence:
     margin, bullets, mark, label = line.groups()
     bare = margin + " " * len(bullets) + mark
     return Fence(line.start(), end, opening=bare + label[:20].rstrip(), closing=bare)
@@ -3496,8 +3446,8 @@ class Document:
         return list(accumulate(map(len, lines), initial=0))
 
     @cached_property
-    def table_heads(self) -> list[re.Match[str]]:
-        return list(TABLE_HEAD.finditer(self.text))
+    def tables(self) -> list[Match]:
+        return list(PIPE_TABLE.finditer(self.text))
 
     @cached_property
     def unlinked(self) -> Document:
@@ -3506,10 +3456,10 @@ class Document:
     def whole(self) -> Part:
         return Part(self, 0, len(self.text))
 
-    def rewritten(self, pattern: re.Pattern[str], rewrite: Callable[[re.Match[str]], str]) -> str:
+    def rewritten(self, pattern: re.Pattern[str], rewrite: Callable[[Match], str]) -> str:
         """The text with a substitution made wherever it is Markdown and not a block of code."""
 
-        def outside_code(match: re.Match[str]) -> str:
+        def outside_code(match: Match) -> str:
             return match[0] if self.fence_at(match.start()) else rewrite(match)
 
         return pattern.sub(outside_code, self.text) if self.is_markdown else self.text
@@ -3535,10 +3485,11 @@ class Document:
 
     def table_head(self, offset: int) -> str:
         """The header of the table in whose midst a row starts."""
-        if not self.text.startswith("|", offset) or TABLE_HEAD.match(self.text, offset):
+        if not self.text.startswith("|", offset):
             return self.columns if offset > self.text.find(self.columns.strip()) else ""
-        index = bisect_right(self.table_heads, offset, key=re.Match.end)
-        return self.shown(self.table_heads[index - 1][0]) if index else ""
+        index = bisect_right(self.tables, offset, key=re.Match.end)
+        is_inside = index < len(self.tables) and self.tables[index].end("head") <= offset
+        return self.shown(self.tables[index]["head"]) if is_inside else ""
 
     def shown(self, text: str) -> str:
         return text.replace(FILLER, "") if self.is_markdown else text
@@ -3706,6 +3657,14 @@ class Page:
     doubt: str = ""  # why this may not be the page that was asked for
     refresh: str = ""  # the URL that it sends the reader on to
     is_second_hand: bool = False  # others made the Markdown, so the page's ids and terms are lost
+    html: Download | None = None  # what its main content was selected from
+    in_full: Page | None = None  # the full page, where this lacks something that a request seeks
+    given_offsets: set[int] = field(default_factory=set)  # those that replies have given out for this reading
+
+    @property
+    def has_more(self) -> bool:
+        """Whether the full page may have text that this lacks."""
+        return self.is_second_hand or self.html is not None
 
     def memory(self) -> int:
         """The bytes that it takes, once views have added their landmarks and their copies of the text."""
@@ -3714,7 +3673,8 @@ class Page:
         names += [entry.title for entry in document.entries]
         copies = [document.text] * 3
         landmarks = document.text.count("\n") + len(names)
-        return sum(map(sys.getsizeof, names + copies)) + 200 * landmarks
+        source_bytes = len(self.html.body) if self.html else 0
+        return sum(map(sys.getsizeof, names + copies)) + 200 * landmarks + source_bytes
 
 
 # --- Ranking ---
@@ -3848,8 +3808,9 @@ def passages_in(scopes: Iterable[Part]) -> dict[str, Part]:
     return passages
 
 
-def absent_words(query: str, texts: Collection[str]) -> list[str]:
-    """The telling words of a query that no folded text has, with any ending or as part of another word."""
+def absent_words(query: str, scopes: list[Part]) -> list[str]:
+    """The telling words of a query that no scope has, with any ending or as part of another word."""
+    texts = passages_in(scopes)
     absent = []
     for word in dict.fromkeys(SPACED_WORD.findall(query)):
         letters = folded(word).strip()
@@ -3859,9 +3820,8 @@ def absent_words(query: str, texts: Collection[str]) -> list[str]:
     return absent
 
 
-def absence_notes(place: str, query: str, scopes: list[Part]) -> list[str]:
-    words = ", ".join(absent_words(query, passages_in(scopes)))
-    return [f"Not in {place}: {clip(literal(words), 80)}."] if words else []
+def absence_notes(place: str, words: list[str]) -> list[str]:
+    return [f"Not in {place}: {clip(literal(', '.join(words)), 80)}."] if words else []
 
 
 def narrowed(passage: Part, query: str, excess: int) -> Part:
@@ -3911,6 +3871,8 @@ def merged(parts: Iterable[Part]) -> list[Part]:
 # ---------------------------------------------------------------------------------------------------------------------
 
 MORE_MATCHES = "\n\n[More matches: raise max_chars.]"
+FROM_FULL_PAGE = "From outside the main content (full_page=true)."
+BESIDE_CHARS = 1_200  # the most that is shown from outside the main content, for a query
 NO_MATCH_CHARS = 3_000  # of the outline that stands in for passages
 SECTION_LIST_CHARS = 800  # the longest list of sections under a cut page or under passages
 LINE_RANGE = re.compile(r"L(?P<first>\d{1,9})(?:C\d+)?(?:-L?(?P<last>\d{1,9})(?:C\d+)?)?")
@@ -3998,17 +3960,17 @@ def section_part(document: Document, section: Section, start: int) -> Part:
 def select_section(document: Document, request: ReadRequest) -> tuple[Part, str]:
     """Of several with the name, the offset picks one."""
     found = find_sections(document, request.section)
-    around = (each for each in found if each.holds(request.offset))
+    around = (each for each in found if is_shown(request.offset, [section_part(document, each, each.start)]))
     section = next(around, found[0])
     note = f"Section: {clip(section.title, 50)}"
     others = [each.start for each in found if not section.holds(each.start)]
     if others:
-        offsets = ", ".join(map(str, others[:4]))
-        note += f" (one of {len(others) + 1}; for others add offset={offsets})"
+        offsets = " or ".join(f"offset={start}" for start in others[:4])
+        note += f" (one of {len(others) + 1}; for others add {offsets})"
     return section_part(document, section, section.start), note
 
 
-def select_lines(document: Document, numbers: re.Match[str]) -> tuple[Part, str]:
+def select_lines(document: Document, numbers: Match) -> tuple[Part, str]:
     first, last = sorted(map(int, numbers.groups(default=numbers["first"])))
     starts = document.line_starts
     total = len(starts) - 1
@@ -4165,10 +4127,11 @@ def passages_view(part: Part, query: str, budget: int) -> str:
 
 CONTEXT_CHARS = 400  # on each side of a match at most, where no line ends sooner
 AFTER_CHARS = 50  # that follow a match at least, outside tables
+JSON_ESCAPE = re.compile(r"""\\["\\/]|(?:\\u[dD][89abAB][0-9a-fA-F]{2})?\\u[0-9a-fA-F]{4}""")
 UNSEEN_MARKUP = re.compile(rf"{INLINE_MARKUP.pattern} | (?P<emphasis>(?<!\s)\*++ | \*++(?!\s) | ~~)", re.X)
 
 
-def mask_markup(match: re.Match[str]) -> str:
+def mask_markup(match: Match) -> str:
     """Leave only what a person would see."""
     if match["ticks"]:
         seen = match["code"].replace("\\|", f"{FILLER}|")  # as a table's cell has it
@@ -4178,6 +4141,11 @@ def mask_markup(match: re.Match[str]) -> str:
         seen = match["escaped"] or ""
     before = len(match["ticks"] or match["opening"] or "\\")
     return (FILLER * before + seen).ljust(len(match[0]), FILLER)
+
+
+def mask_escape(match: Match) -> str:
+    character: str = json.loads(f'"{match[0]}"')
+    return character.ljust(len(match[0]), FILLER)
 
 
 def places_of(needle: str, text: str) -> list[int]:
@@ -4236,9 +4204,12 @@ def with_line_numbers(part: Part) -> str:
 
 def matches_in(part: Part, original: Document, needle: str) -> list[int]:
     """Where the text is as people see it. In a file, or failing that, also as it is written, like a link's target."""
-    seen = original.rewritten(UNSEEN_MARKUP, mask_markup)
+    if original.is_markdown:
+        seen = original.rewritten(UNSEEN_MARKUP, mask_markup)
+    else:
+        seen = JSON_ESCAPE.sub(mask_escape, original.text)
     places = set(places_of(needle, seen[part.start : part.end]))
-    if original.is_markdown and (original.is_file or not places):
+    if seen != original.text and (original.is_file or not places):
         places.update(places_of(needle, original.text[part.start : part.end]))
     return sorted(part.start + place for place in places)
 
@@ -4257,12 +4228,12 @@ def excerpts(part: Part, places: list[int], length: int) -> Iterator[tuple[int, 
         start = context.end
 
 
-def matches_view(part: Part, original: Document, needle: str, budget: int) -> str:
+def matches_view(part: Part, original: Document, needle: str, place: str, budget: int) -> str:
     places = matches_in(part, original, needle)
     total = len(places)
     if not total:
         name = clip(literal(needle), 40)
-        return f'[0 matches for "{name}". A capital makes case count; query matches by words.]'
+        return f'[0 matches for "{name}" in {place}. A capital makes case count; query matches by words.]'
     hint = "[{} of {} matches. Continue with offset={}.]"
     budget -= len(hint.format(total, total, part.end))
     text = ""
@@ -4314,30 +4285,61 @@ def page_header(page: Page, note: str, budget: int) -> str:
     return "\n".join(share_fairly(shows, budget - len(shows)))
 
 
-def page_body(part: Part, request: ReadRequest, budget: int) -> str:
+def page_body(part: Part, request: ReadRequest, place: str, budget: int) -> str:
     original = part.document
     if not request.links:
         part = replace(part, document=original.unlinked)
     if request.read_headings:
         return outline_view(part, budget)
     if request.needle:
-        return matches_view(part, original, request.needle, budget)
+        return matches_view(part, original, request.needle, place, budget)
     if request.query:
         return passages_view(part, request.query, budget)
     return text_view(part, budget, is_first=not request.offset)
 
 
+def lacks_what_is_sought(page: Page, request: ReadRequest) -> bool:
+    """Whether a request for the whole page looks for text, or for a word, that is not in it."""
+    whole = page.document.whole()
+    if request.section or request.paragraph_range or request.read_headings:
+        return False
+    if request.needle:
+        return not matches_in(whole, page.document, request.needle)
+    return bool(request.query and absent_words(request.query, [whole]))
+
+
+def beside_main_content(full_page: Page, words: list[str], budget: int) -> str:
+    """The best passage of the full page for each of the words that its main content lacks."""
+    passages = passages_in([full_page.document.whole()])
+    bests = dict.fromkeys(best for word in words for best in rank(word, passages)[:1])
+    texts = (narrowed(best, " ".join(words), len(best.text()) - budget // 2).text() for best in bests)
+    shown = fitting(chain([f"\n\n[{FROM_FULL_PAGE}]"], texts), budget, spaced_size)
+    return "\n\n".join(shown) if words else ""
+
+
 def show_page(page: Page, request: ReadRequest, budget: int, frame: str = "{}") -> str:
-    """A reply that fits the budget: the header, then the view within the frame."""
+    """A reply that fits the budget: the header, then the view within the frame, then what was not found."""
     part, note = select_part(page.document, request)
     if request.find and request.query:
         note = join_filled("\n", note, "query is ignored, as find is given.")
-    header = page_header(page, note, budget // 2) + "\n\n"
-    notes = []
+    place = "the page"
+    if part != page.document.whole():
+        place = "this part of the page"
+    elif page.has_more and not page.in_full:
+        place = "the main content"
+    absent, beside = [], ""
     if request.query and not request.needle:
-        notes = absence_notes("the text that was searched", request.query, [part])
-    budget -= len(header + with_notes(frame.format(" "), notes)) - 1
-    return header + with_notes(frame.format(clip(page_body(part, request, budget), budget)), notes)
+        absent = absent_words(request.query, [part])
+    if page.in_full and absent:
+        nowhere = absent_words(request.query, [page.in_full.document.whole()])
+        elsewhere = [word for word in absent if word not in nowhere]
+        beside = beside_main_content(page.in_full, elsewhere, min(BESIDE_CHARS, budget // 4))
+        absent = nowhere
+    notes = absence_notes(place, absent)
+    header = page_header(page, note, budget // 2) + "\n\n"
+    budget -= len(header + with_notes(frame.format(beside + " "), notes)) - 1
+    body = clip(page_body(part, request, place, budget), budget)
+    return header + with_notes(frame.format(body + beside), notes)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -4382,9 +4384,10 @@ HTML_START = re.compile(r"\s*+(?:<(?:\?xml|!--)[^>]*+>\s*+)*+<(?:!doctype html|h
 MARKDOWN_PATH = re.compile(r"\.(?:md|markdown|mdx)$|\bllms[\w-]*\.txt$", re.I)
 TEXT_PATH = re.compile(
     r"\.(?:c|cc|cfg|cjs|conf|cpp|cs|css|csv|diff|go|h|hpp|ini|ipynb|java|js|json|jsonl|jsx|kt|lock|log|lua|markdown|md"
-    r"|mdx|mjs|nix|patch|py|pyi|rb|rs|rst|sh|sql|swift|tex|toml|ts|tsv|tsx|txt|xml|yaml|yml|zig)$",
+    r"|mdx|mjs|nix|patch|py|pyi|rb|rs|rst|sh|sql|swift|tex|toml|ts|tsv|tsx|txt|xml|yaml|yml|zig)(?:\.gz)?$",
     re.I,
 )
+TEASER_CHARS = 4_000  # a longer page that is marked as paid is nearly always given whole
 CSV_CELL = re.compile(r"\w[^,;\t]*")
 DOCUMENT_PATH = re.compile(r"\.(?:docx?|xlsx?|pptx?|od[tsp]|rtf|epub)$", re.I)
 UNSEEN_CHARACTERS = re.compile("[\0\U000e0000-\U000e007f]+")  # text that models read and people don't see
@@ -4397,6 +4400,10 @@ def web_charset(label: str) -> str:
         if WEB_CHARSET.fullmatch(name):
             return name
     return ""
+
+
+def with_warning(page: Page, warning: str) -> Page:
+    return replace(page, warning=join_filled(" ", page.warning, warning))
 
 
 @dataclass(frozen=True)
@@ -4436,7 +4443,10 @@ class Download:
         if not facts.title:
             titles = (heading.title for heading in document.headings)
             facts = replace(facts, title=next(titles, self.file_name))
-        return Page(self.url, self.reader, document, facts, **more)
+        page = Page(self.url, self.reader, document, facts, **more)
+        if facts.is_paid and len(document.text) < TEASER_CHARS:
+            return with_warning(page, "The page says that it is not free to read, so this may be only its start.")
+        return page
 
 
 # --- What only looks like a page ---
@@ -4456,12 +4466,19 @@ class StandIn:
 
 
 SHELL_CHARS = 40
+SHORT_PAGE_CHARS = 1_500  # the longest browser check or sign-in form
+NEXT_TO_NO_TEXT_BYTES = 220  # counted in UTF-8, as a Chinese character says about as much as three letters
+FEWEST_SITE_LINKS = 8  # a page with fewer has none of its site's navigation
+PASSWORD_FIELD = re.compile(r"<input[^<>]*\btype=\W?password")
+CHALLENGE_SCRIPT = re.compile(r"<script[^<>]*(?:challenge(?!-platform/scripts)|captcha)", re.I)
 STAND_INS = (
     StandIn(
         "a browser check",
-        r"just a moment|attention required|(?:robot|security|bot) check|are you (?:a robot|human)",
+        r"just a moment|attention required|(?:robot|security|bot) check|are you (?:a robot|human)"
+        r"|making sure you.re not a bot|checking your browser",
         r"checking (?:if the site|your browser)|verif\w+ (?:that )?you are (?:a )?human|unusual traffic from"
         r"|(?:complete|solve) the (?:captcha|security check)|enable javascript and cookies",
+        most_chars=SHORT_PAGE_CHARS,
     ),
     StandIn(
         "an error page",
@@ -4504,6 +4521,21 @@ def require_content(page: Page, leniency: int = 1) -> Page:
     return page
 
 
+def require_no_wall(html: str, text: str, hidden_chars: int) -> str:
+    """Refuse a sign-in form or a browser check, by signs that hold in any language. Gives any doubt that remains."""
+    if len(text) > SHORT_PAGE_CHARS:
+        return ""
+    is_bare = html.count("<a ") < FEWEST_SITE_LINKS
+    is_tiny = len(text.encode()) < NEXT_TO_NO_TEXT_BYTES
+    if (is_bare or is_tiny) and PASSWORD_FIELD.search(html):
+        raise Failure("the site gave a sign-in form instead of the content")
+    if is_bare and CHALLENGE_SCRIPT.search(html):
+        raise Failure("the site gave a browser check instead of the content")
+    if "<script" in html and (is_tiny or hidden_chars > max(3 * len(text), SHORT_PAGE_CHARS)):
+        return "it shows little text until its scripts have run"
+    return ""
+
+
 def require_legible(download: Download, document: Document) -> str:
     """Refuse text that was decoded wrongly. If only a few characters were lost, give a warning."""
     lost = document.text.count("\ufffd")
@@ -4534,8 +4566,9 @@ def html_page(download: Download) -> Page:
         return download.page(document, conversion.facts, refresh=conversion.refresh)
     if conversion.has_text and not document.text and not download.full_page:
         raise Failure("the page has no content, so a script may fill it in; full_page=true shows its navigation")
-    warning = require_legible(download, document)
-    return require_content(download.page(document, conversion.facts, omitted=conversion.omitted, warning=warning))
+    page = require_content(download.page(document, conversion.facts, warning=require_legible(download, document)))
+    doubt = require_no_wall(html, without_links(document.text[:SUSPECT_CHARS]), conversion.hidden_chars)
+    return replace(page, omitted=conversion.omitted, doubt=doubt, html=None if download.full_page else download)
 
 
 def parse_json(text: str) -> Json:
@@ -4563,7 +4596,9 @@ def text_page(download: Download) -> Page:
     if "markdown" in download.content_type or MARKDOWN_PATH.search(download.file_name):
         document = Document(re.sub(r"\r(?!\n)", "\n", text), is_file=True)
     else:
-        is_table = re.search(r"\.[ct]sv$|csv|tab-separated", f"{download.content_type} {download.file_name}", re.I)
+        is_table = re.search(
+            r"^text/(?:csv|tab-sep)|\.[ct]sv(?:\.gz)?$", f"{download.content_type} {download.file_name}", re.I
+        )
         columns = header_row(text) if is_table else ""
         document = Document(text, is_markdown=False, is_file=True, columns=columns)
     return download.page(document, Facts(), warning=require_legible(download, document))
@@ -4586,9 +4621,7 @@ FRONT_MATTER_FIELD = re.compile(r"^(\w++): *+(.*)", re.M)
 LINK_DEFINITION = re.compile(r"^(?P<name> {0,3}\[(?!\^)[^\]\n]{1,200}\]: *+)(?P<target>\S++)$", re.M)
 SKIP_LINK = re.compile(r"^(?: *+\[[^\[\]\n]*+\]\(#[^()\n]*+\))++ *+\n", re.M)
 PAGE_NUMBER = re.compile(r"(?:[?&](?:page|paged|pg)=|/page[/-]?)(?P<number>\d{1,5})(?!\w)")
-# Below the first or above the second, an outside reader's page is usually a stand-in or mostly navigation.
-DOUBTED_PROSE_CHARS = 1_000
-DOUBTED_LINK_SHARE = 0.13
+DOUBTED_LINK_SHARE = 0.13  # an outside reader's page with more in bare links is usually mostly navigation
 # An outside reader doesn't tell the status, and being wrong about its page only starts the next tier.
 OUTSIDE_LENIENCY = 6
 RAW_BYTES = re.compile(r"%PDF-|.{0,99}(?:[\x01-\x06]|\ufffd.{0,9}\ufffd)")
@@ -4623,11 +4656,10 @@ def take_json_ld(markdown: str) -> tuple[str, Facts]:
 
 
 def first_stated(*sources: Facts) -> Facts:
-    columns = zip(*(vars(facts).values() for facts in sources), strict=True)
-    return Facts(*(next(filter(None, values), "") for values in columns))
+    return Facts(**{name: value for facts in reversed(sources) for name, value in vars(facts).items() if value})
 
 
-def relinked(match: re.Match[str], locate: Callable[[str], str]) -> str:
+def relinked(match: Match, locate: Callable[[str], str]) -> str:
     """Of a link that leads to no other page, only the label stays."""
     if not match["target"]:
         return match[0]
@@ -4646,7 +4678,7 @@ def relinked(match: re.Match[str], locate: Callable[[str], str]) -> str:
 def with_absolute_links(markdown: str, locate: Callable[[str], str]) -> str:
     """`locate` gives the URL for a link's target."""
 
-    def definition(match: re.Match[str]) -> str:
+    def definition(match: Match) -> str:
         name, target = match.groups()
         return name + (locate(target) or target)
 
@@ -4678,7 +4710,7 @@ def is_bare_link(line: str) -> bool:
     return not re.search(r"[^\W\d_]", INLINE_MARKUP.sub(without_label, line))
 
 
-def without_label(match: re.Match[str]) -> str:
+def without_label(match: Match) -> str:
     return "" if match["opening"] else match[0]
 
 
@@ -4710,7 +4742,7 @@ def doubt_about(markdown: str) -> str:
     if sum(map(len, bare_links)) > len(markdown) * DOUBTED_LINK_SHARE:
         return "its page is largely links"
     prose = without_links(markdown[:SUSPECT_CHARS])
-    return "its page is very short" if len(prose) < DOUBTED_PROSE_CHARS else ""
+    return "its page is very short" if len(prose) < SHORT_PAGE_CHARS else ""
 
 
 def tidied_page(download: Download, markdown: str, stated: Facts, *, has_json_ld: bool = True) -> Page:
@@ -4733,7 +4765,7 @@ def tidied_page(download: Download, markdown: str, stated: Facts, *, has_json_ld
 def offered_page(download: Download) -> Page:
     """The Markdown that a site sends in place of its HTML."""
     page = tidied_page(download, download.text(), Facts())
-    return replace(page, warning=require_legible(download, page.document))
+    return with_warning(page, require_legible(download, page.document))
 
 
 # --- Documents, notebooks and feeds ---
@@ -4741,6 +4773,13 @@ def offered_page(download: Download) -> Page:
 SECTION_NUMBER = re.compile(r"^(?:Appendix |Chapter )?(?:(?:[A-Z]|\d+)(?:\.\d+)*+\.? ){1,2}")
 EMPTY_ANCHOR = re.compile(r'<a (?:id|name)="(?P<name>[^"<>]++)"></a>')
 FEED_ENTRIES = "(* | channel/*)[local-name()='item' or local-name()='entry']"
+ENTRY_LINKS = (
+    "*[local-name()='link'][not(@rel) or @rel='alternate']/@href",
+    "*[local-name()='link'][text()]",
+    "guid[not(@isPermaLink='false')][starts-with(normalize-space(), 'http')]",
+)
+ENCLOSURE = "enclosure/@url | *[@rel='enclosure']/@href"
+SURROGATE_REFERENCES = re.compile(r"(?:&#(?:5[5-7]\d{3}|x[dD][89a-fA-F][0-9a-fA-F]{2});)+")
 MAX_FEED_ENTRIES = 5_000  # each is a conversion of its own
 
 
@@ -4811,10 +4850,18 @@ def pdf_page(download: Download) -> Page:
         is_locked = error.err_code == pdfium.raw.FPDF_ERR_PASSWORD
         cause = "locked with a password" if is_locked else "damaged or cut off"
         raise Failure(f"the PDF is {cause}; look for another copy") from None
-    if not any(map(str.strip, texts)):
-        raise Failure("the PDF has no text, as it is scanned images; it needs OCR, or look for another copy")
     facts = Facts(about["Title"] or download.file_name, about["Author"])
-    return download.page(pdf_document(texts, bookmarks), facts)
+    return download.page(pdf_document(texts, bookmarks), facts, warning=require_pdf_text(texts))
+
+
+def require_pdf_text(texts: list[str]) -> str:
+    """Refuse a scan, and warn of pages with no text. A short line that pages share, but for its numbers, is a stamp."""
+    pages_by_letters = Counter(re.sub(r"[\W\d]+", "", text) if len(text) < LINE_CHARS else None for text in texts)
+    stamped = sum(pages for letters, pages in pages_by_letters.items() if letters and pages > 1)
+    empty = pages_by_letters[""] + stamped
+    if empty == len(texts):
+        raise Failure("the PDF has no text, as it is scanned images; it needs OCR, or look for another copy")
+    return f"{empty} of {len(texts)} pages have no text. If they are scans, what they say is not here." if empty else ""
 
 
 def anchored(markdown: str) -> Document:
@@ -4854,7 +4901,12 @@ def cell_blocks(cell: Json, language: str) -> Iterator[str]:
         data = output.get("data", {})
         error = f"{output['ename']}: {output['evalue']}" if "ename" in output else ""
         text = cell_text(output.get("text") or data.get("text/plain") or error)
-        if text:
+        rendered = cell_text(data.get("text/markdown", ""))
+        if "text/html" in data and text[:1] in "<":  # the plain text is missing, or only names an object
+            rendered = rendered or convert_html(cell_text(data["text/html"]), "", full_page=True).markdown
+        if rendered:
+            yield f"Output:\n\n{nested(rendered)}"
+        elif text:
             yield f"Output:\n\n{fenced(text)}"
         else:
             yield f"[Output: {literal(', '.join(data))}]"
@@ -4897,21 +4949,33 @@ def feed_html(element: Any) -> str:
     return escape_html(feed_text(element)) if kind == "text" else feed_text(element)
 
 
+def feed_link(entry: Any, url: str, *paths: str) -> str:
+    """The address at the first of these XPaths that has one."""
+    references = filter(None, (entry.xpath(f"normalize-space({path})") for path in paths))
+    return next((link_target(absolute(url, reference)) for reference in references), "")
+
+
 def feed_entry(entry: Any, url: str) -> str:
-    links = entry.xpath("*[local-name()='link'][not(@rel) or @rel='alternate']/@href")
-    link = absolute(url, links[0] if links else field_text(entry, "link"))
+    link = feed_link(entry, url, *ENTRY_LINKS)
     date = short_date(field_text(entry, "pubDate", "published", "updated", "date"))
-    about = join_filled(", ", literal(date), link_target(link))
-    content = feed_field(entry, "encoded", "content", "description", "summary")
-    body = convert_html(feed_html(content), link, full_page=True).markdown
+    about = join_filled(", ", literal(date), link, feed_link(entry, url, ENCLOSURE))
+    content = feed_field(entry, "encoded", "content", "description", "summary", "*/{*}description")
+    body = convert_html(feed_html(content), link or url, full_page=True).markdown
     title = unescape(field_text(entry, "title")[:500])
     heading = f"## {literal(title) or '(no title)'}"
     return join_filled("\n\n", heading, about, nested(body))
 
 
+def joined_surrogates(references: Match) -> str:
+    """XML forbids the halves of a UTF-16 pair, but feeds write emoji that way."""
+    halves = (chr(int(code.replace("x", "0x"), 0)) for code in re.findall(r"\w+", references[0]))
+    return "".join(halves).encode("utf-16", "surrogatepass").decode("utf-16", "ignore")
+
+
 def feed_page(download: Download) -> Page:
     parser = etree.XMLParser(encoding="utf-8", recover=True, resolve_entities=False, huge_tree=True)
-    root = etree.fromstring(download.text().lstrip().encode(), parser)
+    xml = SURROGATE_REFERENCES.sub(joined_surrogates, download.text().lstrip())
+    root = etree.fromstring(xml.encode(), parser)
     entries: Any = [] if root is None else root.xpath(FEED_ENTRIES)
     if not entries:
         return text_page(download)
@@ -4927,7 +4991,7 @@ def feed_page(download: Download) -> Page:
 def nested(markdown: str) -> str:
     """A post, made unable to pose as another post or to swallow the next: headings lowered, fences closed."""
 
-    def lowered(match: re.Match[str]) -> str:
+    def lowered(match: Match) -> str:
         hashes = "#" * min(heading_level(match) + 2, 6)
         return f"{hashes} {match['title'] or match['underlined']}"
 
@@ -4983,6 +5047,7 @@ MAX_CACHE_BYTES = 64_000_000
 MAX_REST_SECONDS = 86_400
 SMALL_BYTES = 500_000  # up to here a conversion is over before those that wait for it would notice
 LARGE_BYTES = 2_000_000  # and up to here before anyone would want to stop it
+QUICK_VIEW_CHARS = 30_000  # any view of a shorter page takes too little time to be worth a thread
 WORKER_IDLE_SECONDS = 20
 WORKER_BYTES = 1_000_000_000  # the memory that a worker may take, or 40 times the largest download if that is more
 
@@ -5098,14 +5163,14 @@ class Store:
         self.room = capacity
         self.entries: OrderedDict[Hashable, Kept] = OrderedDict()
 
-    def get(self, key: Hashable) -> Any:
-        if self.seconds_left(key) <= 0:
+    def get(self, key: Hashable, grace_seconds: float = 0) -> Any:
+        if key not in self.entries or self.seconds_left(key) <= -grace_seconds:
             return None
         self.entries.move_to_end(key)
         return self.entries[key].value
 
     def seconds_left(self, key: Hashable) -> float:
-        return self.entries[key].expiry - self.clock() if key in self.entries else 0
+        return self.entries[key].expiry - self.clock()
 
     def put(self, key: Hashable, value: object, lifetime: float, size: int = 1) -> None:
         if key in self.entries:
@@ -5266,6 +5331,9 @@ class Workers:
             raise outcome
         return outcome
 
+    async def view(self, page: Page, work: Callable[[], T]) -> T:
+        return work() if len(page.document.text) < QUICK_VIEW_CHARS else await self.in_thread(work)
+
     async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         return await anyio.to_thread.run_sync(work, *arguments, abandon_on_cancel=True, limiter=self.threads)
 
@@ -5304,6 +5372,8 @@ class Workers:
 
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 10
+MAX_ERROR_BYTES = 2_000  # the longest explanation of an HTTP error that is read
+GZIP_START = b"\x1f\x8b"
 READS_PER_HOST = 6  # at a time, as browsers do it
 # Ranges that some Python versions call global. IPv6 outside 2000::/3 is refused as well.
 SPECIAL_NETWORKS = ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")
@@ -5313,7 +5383,7 @@ TRACKING = re.compile(r"(?<=[?&])(?:utm_\w+|fbclid|gclid|msclkid|mc_[ce]id|srslt
 UNKNOWN_ISSUER = (2, 18, 19, 20, 21)  # OpenSSL's codes for a chain that leads to no root that we have
 NO_CONNECTION = (httpcore.ConnectError, httpcore.ConnectTimeout, httpcore.ProxyError)
 CONNECTION_CLOSED = (httpcore.RemoteProtocolError, httpcore.ReadError, httpcore.WriteError)
-TRANSPORT_ERRORS = (*NO_CONNECTION, httpcore.NetworkError, httpcore.ProtocolError, OSError, zlib.error)
+TRANSPORT_ERRORS = (*NO_CONNECTION, httpcore.NetworkError, httpcore.ProtocolError, OSError, EOFError, zlib.error)
 
 parse_network = lru_cache(partial(ip_network, strict=False))
 
@@ -5446,14 +5516,17 @@ class Guard(httpcore.AsyncNetworkBackend):
         return await self.config.backend.connect_tcp(last, port, **options)
 
 
+def require_within(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise Failure(f"the download is over the limit of {max_bytes:,} bytes (SEARXNG_MAX_CONTENT_BYTES)")
+
+
 async def read_body(response: httpcore.Response, headers: httpx.Headers, max_bytes: int) -> bytes:
     """Inflates by hand, since a client library would unpack a whole bomb before we could count it."""
-    too_large = f"the download is over the limit of {max_bytes:,} bytes (SEARXNG_MAX_CONTENT_BYTES)"
     coding = headers.get("content-encoding", "").strip().lower()
     if re.search(r"br|zstd|compress|,", coding):
         raise Failure("the server used a compression that was not asked for")
-    if number(headers.get("content-length"), 0) > max_bytes:
-        raise Failure(too_large)
+    require_within(number(headers.get("content-length"), 0), max_bytes)
     inflater = None
     if coding in ("gzip", "x-gzip", "deflate"):
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
@@ -5463,9 +5536,8 @@ async def read_body(response: httpcore.Response, headers: httpx.Headers, max_byt
         received += len(chunk)
         room = max_bytes + 1 - body.tell()
         body.write(inflater.decompress(chunk, room) if inflater else chunk)
-        if max(received, body.tell()) > max_bytes:
-            raise Failure(too_large)
-    if inflater and received and (not inflater.eof or inflater.unused_data.startswith(b"\x1f\x8b")):
+        require_within(max(received, body.tell()), max_bytes)
+    if inflater and received and (not inflater.eof or inflater.unused_data.startswith(GZIP_START)):
         raise zlib.error  # cut off, or in several parts
     return body.getvalue()
 
@@ -5568,12 +5640,23 @@ class Web:
 
     async def receive(self, url: httpx.URL, reply: httpcore.Response, *, is_page: bool) -> Response:
         response = Response(url, reply.status, httpx.Headers(reply.headers))
-        if 300 <= reply.status < 400 or (is_page and reply.status >= 400):
+        if 300 <= reply.status < 400:
+            return response
+        if is_page and reply.status >= 400:
+            with suppress(Failure, *TRANSPORT_ERRORS):
+                if re.search("json|text/plain", response.content_type):
+                    return replace(response, body=await read_body(reply, response.headers, MAX_ERROR_BYTES))
             return response
         may_be_mislabelled = TEXT_PATH.search(url.path) or DOCUMENT_PATH.search(url.path)
         if is_page and BINARY_TYPE.match(response.content_type) and not may_be_mislabelled:
             raise binary_failure(response.content_type)
-        return replace(response, body=await read_body(reply, response.headers, self.config.max_bytes))
+        body = await read_body(reply, response.headers, self.config.max_bytes)
+        if may_be_mislabelled and body.startswith(GZIP_START):  # like sitemap.xml.gz
+            body = await anyio.to_thread.run_sync(
+                gzip.GzipFile(fileobj=io.BytesIO(body)).read, self.config.max_bytes + 1
+            )
+            require_within(len(body), self.config.max_bytes)
+        return replace(response, body=body)
 
     async def send(
         self, url: httpx.URL, headers: Mapping[str, str], body: bytes | None = None, *, trusted: bool = True
@@ -5670,9 +5753,13 @@ LIMITER = (
 SEARCH_COMMAND = r"(?:!!|[!:]\w|<\d+(?!\S))"  # a word that SearXNG takes for a bang, a language or a timeout
 COMMAND_WORD = re.compile(rf"(?<!\S){SEARCH_COMMAND}\S*")
 BEFORE_COMMAND = re.compile(rf"(?<!\s)\s++(?={SEARCH_COMMAND})")
+# SearXNG answers a query that starts with one of these in lower case by itself, and asks no engine.
+ANSWERER_KEYWORD = re.compile(r"(?:random|min|max|avg|sum|range|prod) ")
 PHRASE = re.compile(r'(?<!\S)(-?"[^"]*")')
 SITE_OPERATOR = re.compile(r"""(?<![^\s(])(-?)site:["']?(?:https?://)?[*.]*+([^\s"'()]+)["']?""", re.I)
 SEARCH_OPERATOR = re.compile(r"(?<![^\s(])(?:-[^\s-]\S*|(?:site|after|before|filetype|ext):\S+|OR\b|in(?:title|url):)")
+DATE_OPERATOR = re.compile(r"(?<![^\s(])(after|before):(\d{4})(?:[-/](\d\d?))?(?:[-/](\d\d?))?\b", re.I)
+RANGE_DAYS = {"day": 1, "week": 7, "month": 31, "year": 366}
 URL_PARTS = re.compile(r"(?:\w+://)?(?:[^/?#]*@)?([^/?#]*)([^?#]*)\??([^#]*)(#[/!].*|).*", re.S)
 MAX_GET_BYTES = 3_500  # what fits in the request buffers of uWSGI and nginx
 RANK_DAMPING = 60  # reciprocal rank fusion's usual constant
@@ -5680,7 +5767,6 @@ RANK_DAMPING = 60  # reciprocal rank fusion's usual constant
 # --- Results ---
 
 CODE_LINES = 6
-FORECASTS = 8
 
 
 @dataclass(frozen=True)
@@ -5822,11 +5908,6 @@ def parse_hit(result: Json) -> Hit:
     )
 
 
-def forecast_text(forecast: Json) -> str:
-    minute = plain(forecast.get("datetime"))[:16]
-    return join_filled(" ", minute, plain(forecast["summary"]))
-
-
 def translation_text(translation: Json) -> str:
     definitions = plain(translation.get("definitions"))
     return join_filled(": ", plain(translation["text"]), definitions)
@@ -5837,10 +5918,7 @@ def answer_text(answer: Json) -> str:
         return clip(plain(answer), 500)
     parts = [plain(answer.get("answer"))]
     parts += map(translation_text, as_list(answer.get("translations")))
-    forecasts = as_list(answer.get("forecasts"))
-    step = math.ceil(len(forecasts) / FORECASTS) or 1
-    weather = as_list(answer.get("current")) + forecasts[::step]
-    parts += map(forecast_text, weather)
+    parts += (plain(weather["summary"]) for weather in as_list(answer.get("current")))
     text = clip(join_filled("; ", *parts), 600)
     return join_filled(" ", text, result_url(answer.get("url")))
 
@@ -5918,6 +5996,23 @@ def is_wanted(hit: Hit, sites: list[tuple[str, str]]) -> bool:
     return any(matches) or not matches
 
 
+def date_limits(request: SearchRequest) -> tuple[str, str]:
+    """The first day that a hit may be dated, and the first that is too late, in a form that compares as text."""
+    limits = {"after": "", "before": "9"}
+    for operator, *parts in DATE_OPERATOR.findall(PHRASE.sub("", request.query)):
+        limits[operator.lower()] = "-".join(part.zfill(2) for part in parts if part)
+    if request.time_range:
+        earliest = datetime.now(UTC) - timedelta(RANGE_DAYS[request.time_range] + 1)  # a day more, for time zones
+        limits["after"] = max(limits["after"], earliest.date().isoformat())
+    return limits["after"], limits["before"]
+
+
+def is_timely(hit: Hit, after: str, before: str) -> bool:
+    """Some engines ignore time_range, after: and before:. A hit that states no date is given the benefit."""
+    date = hit.details.get("published", "")
+    return not re.fullmatch(r"\d{4}-\d\d-\d\d", date) or after <= date < before
+
+
 def fused(rankings: Iterable[list[Hit]]) -> list[Hit]:
     """Each address once, in the order of reciprocal rank."""
     hits: dict[Hashable, Hit] = {}
@@ -5967,7 +6062,6 @@ HTML_ANSWER = {
         {"text": ".", "definitions": ("following::dd[1]/div[.='Definitions']/following::ul[1]/li", ".")},
     ),
     "current": {"summary": ".//summary/div[@class='summary']"},
-    "forecasts": (".//div[@class='answer-weather-forecasts']/div[@class='summary']", {"summary": "."}),
 }
 HTML_INFOBOX = {
     "infobox": "h2",
@@ -6110,9 +6204,13 @@ def judged(results: Results, request: SearchRequest, catalog: Catalog) -> Result
         advice = " ".join([*notes, "Try again later, or other engines"])
         raise Failure(f"no results, and these engines failed: {results.failures()}. {advice}")
     sites = SITE_OPERATOR.findall(PHRASE.sub("", request.query))
-    hits = [hit for hit in results.hits if is_wanted(hit, sites)]
-    if results.hits and not hits:
+    on_site = [hit for hit in results.hits if is_wanted(hit, sites)]
+    if results.hits and not on_site:
         notes.append("The site: filter removed every result.")
+    limits = date_limits(request)
+    hits = [hit for hit in on_site if is_timely(hit, *limits)]
+    if len(hits) < len(on_site):
+        notes.append(f"Left out, as dated outside the time asked for: {len(on_site) - len(hits)} of the results.")
     if not results.hits and not chosen and (request.time_range or request.page > 1):
         notes.append("The engines may lack time_range or page; try without.")
     has_pages = not chosen or any(engine.has_pages for engine in asked)
@@ -6124,7 +6222,7 @@ def judged(results: Results, request: SearchRequest, catalog: Catalog) -> Result
 
 def as_text(query: str) -> str:
     """Start each command-like word with a quote. Within a phrase, that takes ending the phrase before it."""
-    parts = PHRASE.split(query)
+    parts = PHRASE.split(query[0].upper() + query[1:] if ANSWERER_KEYWORD.match(query) else query)
     parts[::2] = (COMMAND_WORD.sub(r'"\g<0>"', part) for part in parts[::2])
     parts[1::2] = (BEFORE_COMMAND.sub('" "', part) for part in parts[1::2])
     return "".join(parts)
@@ -6160,25 +6258,14 @@ class Instance:
             if request.engines or request.categories:
                 request = (await self.catalog()).checked(request)
             results = await self.ask(request)
-            is_answered = any(each.kind == "answers" for each in results.extras)
-            if is_answered and not results.hits:
-                results = await self.past_answerers(request, results)
         return judged(results, request, await self.catalog())
-
-    async def past_answerers(self, request: SearchRequest, answered: Results) -> Results:
-        """When a query starts with a keyword like `random`, no engine is asked. Keywords are in lower case."""
-        if not re.match(r"[a-z]+ ", request.query):
-            return answered
-        query = request.query[0].upper() + request.query[1:]
-        results = await outcome_of(self.ask(replace(request, query=query)))
-        if isinstance(results, Failure):
-            return replace(answered, failed={"all": str(results)})
-        return replace(results, extras=list(dict.fromkeys(answered.extras + results.extras)))
 
     async def catalog(self) -> Catalog:
         async def fetch() -> Catalog:
             with anyio.move_on_after(3):
                 response = await self.web.send(self.url.join("config"), self.headers)
+                if response.status >= 500:
+                    raise Failure(response.status_line)  # which, unlike an empty catalog, is not cached
                 return next(parse_each(parse_catalog, [response.json()]), Catalog())
             return Catalog()
 
@@ -6779,7 +6866,7 @@ WIKIPEDIA_CLUTTER = word_set("""
 
 def article_page(download: Download) -> Page:
     article = convert_html(download.text(), download.url, full_page=True, without=WIKIPEDIA_CLUTTER)
-    page = require_content(download.page(document_of(article), Facts(article.facts.title)))
+    page = require_content(download.page(document_of(article), Facts(article.facts.title), html=download))
     if not article.facts.title:
         return page
     title = quote(article.facts.title.replace(" ", "_"), safe="/:(),")  # after any redirect
@@ -6925,8 +7012,12 @@ async def read_by_jina(errand: Errand) -> Page:
 
 def site_failure(response: Response, rests: Rests) -> Failure:
     answer = f"the site answered {response.status_line}"
+    if words := one_line(response.body.decode(errors="replace")):
+        answer += f" and said “{clip(words, 300)}”"
     if response.status in (404, 410):
         return Conclusive(f"{answer}; check the URL")
+    if response.status < 500 and response.status not in (408, 429):
+        return Failure(f"{answer}; check the URL, or try another source")
     wait = response.wait_seconds(0)
     if response.status not in (429, 503) or wait <= 0:
         return Failure(f"{answer}; try later, or another source")
@@ -6941,10 +7032,12 @@ async def read_locally(errand: Errand) -> Page:
     markdown = {"Accept": f"text/markdown, {html['Accept']}"}
     requests = Chain(errand.web, errand.url, html if errand.full_page or errand.wants else markdown, trusted=False)
     page = await follow_to_page(requests, errand)
-    if page.doubt and requests.headers is markdown:
-        requests.headers = html
-        with suppress(Failure):
-            page = await follow_to_page(requests, errand)
+    if not (page.doubt and page.is_second_hand):
+        return page
+    requests.headers = html
+    with suppress(Failure):
+        from_html = await follow_to_page(requests, errand)
+        page = page if from_html.doubt else from_html
     return replace(page, doubt="")
 
 
@@ -6970,7 +7063,7 @@ class Source:
     head_starts: float = 3  # how many it has before the next source starts beside it
     is_outside: bool = False  # a third party, which learns the URL
 
-    def match(self, url: httpx.URL) -> re.Match[str] | None:
+    def match(self, url: httpx.URL) -> Match | None:
         return re.fullmatch(self.pattern, without_login(url).partition("://")[2])
 
 
@@ -7104,6 +7197,9 @@ def reads_as_public(url: httpx.URL) -> bool:
 # --- The race ---
 
 REFUSALS_BEFORE_REST = 5  # of different pages in a row
+PAGING_SECONDS = 3_600  # how long after it has expired a page is still there for the offsets that it gave out
+GATE_ADDRESS = re.compile(r"//(?:accounts?|auth)\.|/(?:log[-_]?[io]n|sign[-_]?in|sso|authwall|consent)(?:[./]|$)", re.I)
+GATE_CHARS = 5_000  # the longest sign-in or consent page
 FOUND_SECONDS = 86_400  # for which a search's URLs are known to be public
 
 
@@ -7126,28 +7222,48 @@ class Reader:
         return Errand(page_url(url), self.config, self.web, self.workers)
 
     async def read(self, request: ReadRequest) -> Page:
+        """The page for a request, or the full page if only that has the fragment or the exact text."""
+        page = await self.reading(request)
+        in_full = partial(self.reading, replace(request, full_page=True, offset=0))
+        if unquote(request.fragment) in page.omitted and not request.full_page:
+            page = await in_full()
+        elif page.has_more and await self.workers.view(page, partial(lacks_what_is_sought, page, request)):
+            with suppress(Failure), deadline(self.config.head_start_seconds):
+                page = await self.with_full_page(page, await in_full(), request)
+        if request.offset and request.offset not in page.given_offsets:
+            return with_warning(page, "This offset is not from this reading of the page, so text may be skipped.")
+        return page
+
+    async def with_full_page(self, page: Page, full_page: Page, request: ReadRequest) -> Page:
+        if full_page.doubt or len(full_page.document.text) < len(page.document.text) / 2:  # we were shown less of it
+            return page
+        if not request.needle or await self.workers.view(full_page, partial(lacks_what_is_sought, full_page, request)):
+            return replace(page, in_full=full_page)
+        return with_warning(full_page, FROM_FULL_PAGE)
+
+    async def reading(self, request: ReadRequest) -> Page:
         errand = replace(self.errand(request.url), full_page=request.full_page)
         if request.fragment.startswith("page="):
             errand = replace(errand, wants="pages")
         elif (request.section or request.fragment) and not request.full_page:
             errand = replace(errand, wants="ids")
         page = await self.cached(errand, request)
-        if not page:
-            race = partial(self.race, errand, request)
-            page = await self.cache.get(page_key(errand), race, Page.memory)
-        if unquote(request.fragment) in page.omitted and not request.full_page:
-            return await self.read(replace(request, full_page=True))
-        return page
+        return page or await self.cache.get(page_key(errand), partial(self.race, errand, request), Page.memory)
 
     async def cached(self, errand: Errand, request: ReadRequest) -> Page | None:
-        """The page as it was read for another kind of view, if that will do: offsets hold only within one reading."""
-        page: Page | None = self.cache.store.get(page_key(replace(errand, wants="")))
-        if not errand.wants:
-            return page or self.cache.store.get(page_key(replace(errand, wants="ids")))
-        if not page or (errand.wants == "ids" and not page.is_second_hand):
-            return page
-        will_do = await self.workers.in_thread(has_place, page.document, request)
-        return page if will_do else None
+        """The reading that gave out the offset, even if it has expired, or else any that will do for the view."""
+        keys = [(errand.url, errand.full_page, wants) for wants in (errand.wants, "", "ids")]
+        for key in keys:
+            page: Page | None = self.cache.store.get(key, grace_seconds=PAGING_SECONDS)
+            if page and request.offset and request.offset in page.given_offsets:
+                return page
+        fresh: Iterable[Page] = filter(None, map(self.cache.store.get, keys))
+        for page in fresh:
+            if not errand.wants or (errand.wants == "ids" and not page.is_second_hand):
+                return page
+            if await self.workers.in_thread(has_place, page.document, request):
+                return page
+        return None
 
     async def why_withheld(self, url: httpx.URL) -> str:
         """Why a URL may not go to a third party, or nothing if it may."""
@@ -7197,13 +7313,16 @@ class Reader:
 
     async def race(self, errand: Errand, request: ReadRequest) -> Page:
         """The first good page wins. After a doubtful one, which is the last resort, the local reader looks next."""
+        main: Page | None = self.cache.store.get((errand.url, False, ""))
+        if errand.full_page and main and main.html:
+            return await self.workers.convert(replace(main.html, full_page=True))
         tiers, withheld = await self.tiers_for(errand)
         sites = [site for site in SITES if site.match(errand.url)]
         waiting = [site for site in sites if not errand.full_page or site.name == GITHUB_FILES.name] + tiers
         doubted: list[Page] = []
 
         async def attempt(source: Source) -> Page:
-            page = await self.ask(source, errand)
+            page = require_arrival(errand.url, await self.ask(source, errand))
             if page.doubt:
                 doubted.append(page)
                 waiting.sort(key=attrgetter("is_outside"))
@@ -7230,13 +7349,23 @@ def page_key(errand: Errand) -> Hashable:
     return errand.url, errand.full_page, errand.wants
 
 
+def require_arrival(asked: httpx.URL, page: Page) -> Page:
+    """Refuse a short page at the end of a redirect, if its address is a gate's or holds the way back to the page."""
+    address, _, query = page.url.partition("?")
+    is_gate = GATE_ADDRESS.search(address) and not GATE_ADDRESS.search(str(asked))
+    leads_back = asked.path in unquote(query) and asked.path not in unquote(address)
+    if (is_gate or leads_back) and len(page.document.text) < GATE_CHARS:
+        raise Failure(f"it redirects to a sign-in or consent page ({clip(address, 100)})")
+    return page
+
+
 def may_be_shell(page: Page, request: ReadRequest, doubted: list[Page]) -> bool:
     """Whether scripts may fill a page in: it is tiny where a reader saw more, or short without what is asked for."""
     size = len(page.document.text)
     if doubted:
         return size < SHELL_CHARS
     is_elsewhere = unquote(request.fragment) in page.omitted
-    return size < DOUBTED_PROSE_CHARS and not is_elsewhere and not has_place(page.document, request)
+    return size < SHORT_PAGE_CHARS and not is_elsewhere and not has_place(page.document, request)
 
 
 def reasons_for(outcomes: dict[Source, Page | Failure], limit: float, *, is_settled: bool) -> dict[str, str]:
@@ -7262,9 +7391,9 @@ def verdict(outcomes: dict[Source, Page | Failure], doubted: list[Page], withhel
     if not page.doubt:  # it is the site's own
         return page
     warning = f"This may not be the real page, as {page.doubt}."
-    if "local" in reasons:
+    if "local" in reasons and page.reader != "local":
         warning += f" When we asked, {reasons['local']}."
-    return replace(page, warning=warning)
+    return with_warning(page, warning)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -7284,7 +7413,7 @@ EXTRA_LABELS = {"answers": "Answer", "infoboxes": "Infobox", "corrections": "Did
 @dataclass(frozen=True)
 class Reply:
     text: str
-    readers: tuple[str, ...] = ()  # for the log
+    pages: Collection[Page] = ()  # those that it shows
     is_json: bool = False
 
 
@@ -7405,7 +7534,9 @@ class Listing:
         if words and self.results.hits and not shares_a_word(words, summaries):
             notes.append("No result's title, snippet or URL shares a word with the query, so they may be unrelated.")
         if self.scopes:
-            notes += absence_notes("the main text of the pages read", " ".join(self.queries), self.scopes)
+            notes += absence_notes(
+                "the main content of the pages read", absent_words(" ".join(self.queries), self.scopes)
+            )
         if self.results.failed:
             notes.append(f"Engines that failed: {self.results.failures()}.")
         share = self.request.max_chars // 4
@@ -7487,10 +7618,6 @@ class Listing:
         return self.form.reply(extras, hits, [paging(len(hits)), *notes])
 
 
-def spaced_size(text: str) -> int:
-    return len(text) + 2
-
-
 def could_not_read(url: str, failure: Failure, budget: int) -> str:
     address = clip(one_line(without_login(url)), budget // 2)
     reason = one_line(str(failure)).rstrip(".")
@@ -7524,13 +7651,16 @@ def show_batch(outcomes: Mapping[ReadRequest, Page | Failure], budget: int, note
 # ---------------------------------------------------------------------------------------------------------------------
 
 READ_TOP_SECONDS = 9
-SHORT_PAGE_CHARS = 30_000  # any view of it takes too little time to be worth a thread
+GIVEN_OFFSET = re.compile(r"offset=(\d{1,10})")
 # Other servers' names, once camelCase is made snake_case.
 ALIASES = {
     "limit": "max_results",
     "max_length": "max_chars",
     "num_results": "max_results",
     "pageno": "page",
+    "prompt": "query",
+    "q": "query",
+    "queries": "query",
     "start_char": "offset",
     "start_index": "offset",
     "url": "urls",
@@ -7563,6 +7693,8 @@ class App:
         except Exception as error:
             failure = as_failure(error)
             raise type(failure)(replace_surrogates(clip(str(failure), request.max_chars))) from None
+        for page in reply.pages:
+            page.given_offsets.update(map(int, GIVEN_OFFSET.findall(reply.text)))
         return replace(reply, text=replace_surrogates(reply.text))
 
     async def search(self, request: SearchRequest, notes: list[str], progress: Progress) -> Reply:
@@ -7574,7 +7706,7 @@ class App:
             return Reply(listing.text(notes), is_json=is_json)
         outcomes = await self.read_top(results.hits, min(request.read_top, request.max_results), progress)
         text = await self.workers.in_thread(replace(listing, outcomes=outcomes).text, notes)
-        return Reply(text, readers_of(outcomes), is_json)
+        return Reply(text, successes(outcomes).values(), is_json)
 
     async def read_top(self, hits: list[Hit], wanted: int, progress: Progress) -> dict[int, Page | Failure]:
         """The next hit takes the place of one that fails or is slow."""
@@ -7593,21 +7725,15 @@ class App:
         if isinstance(page, Failure):
             raise Failure(could_not_read(request.url, page, request.max_chars))
         budget = request.max_chars - len(with_notes(" ", notes)) + 1
-        show = partial(show_page, page, request, budget)
-        is_short = len(page.document.text) < SHORT_PAGE_CHARS
-        text = show() if is_short else await self.workers.in_thread(show)
-        return Reply(with_notes(text, notes), (page.reader,))
+        text = await self.workers.view(page, partial(show_page, page, request, budget))
+        return Reply(with_notes(text, notes), [page])
 
     async def read_urls(self, request: BatchRequest, notes: list[str], progress: Progress) -> Reply:
         outcomes = await all_outcomes(request.each(), self.reader.read, progress)
         text = await self.workers.in_thread(show_batch, outcomes, request.max_chars, notes)
         if not successes(outcomes):
             raise Failure(text)
-        return Reply(text, readers_of(outcomes))
-
-
-def readers_of(outcomes: Mapping[K, Page | Failure]) -> tuple[str, ...]:
-    return tuple(page.reader for page in successes(outcomes).values())
+        return Reply(text, successes(outcomes).values())
 
 
 def is_unset(name: str, value: Json) -> bool:
@@ -7673,17 +7799,24 @@ class Tool:
         """The request, and a note on any arguments that are unknown."""
         values = {"max_chars": max_chars, **self.defaults}
         unknown = []
+        further_queries: list[str] = []
         for key in sorted(given, key=self.parameters.__contains__):  # our own names come last, and win
             name = self.own_name(key)
             value = given[key]
             if is_unset(name, value):
                 continue
+            if name == "query" and (key == "queries" or isinstance(value, list)):
+                value, *further_queries = parse_value(key, query_list, value) or [""]
             if name in self.parameters:
                 values[name] = parse_value(short_text(key), self.parameters[name].parse, value)
             elif name == "include_content" and "read_top" in self.parameters:
                 values["read_top"] = MAX_READ_TOP if parse_value(key, boolean, value) else 0
             else:
                 unknown.append(plain(key))
+        if "more_queries" in self.parameters:
+            values["more_queries"] = (*further_queries, *values.get("more_queries", ()))
+        elif further_queries:
+            values["query"] = " ".join([values["query"], *further_queries])
         notes = [f"Ignored unknown arguments: {clip(', '.join(unknown), 60)}."] if unknown else []
         required = next(iter(self.parameters))
         if not values.get(required):
@@ -7837,7 +7970,7 @@ async def answer_call(app: App, name: str, given: Mapping[str, Json], context: A
 def log_call(name: str, outcome: Reply | Failure | None, elapsed_seconds: float) -> None:
     readers, result = "", "error" if outcome else "cancelled"
     if isinstance(outcome, Reply):
-        readers, result = ",".join(sorted(set(outcome.readers))), "ok"
+        readers, result = ",".join(sorted({page.reader for page in outcome.pages})), "ok"
     log.info("tool=%s reader=%s ms=%.0f outcome=%s", name, readers or "-", 1000 * elapsed_seconds, result)
 
 

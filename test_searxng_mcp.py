@@ -24,6 +24,7 @@ from collections import Counter
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from string import ascii_letters, ascii_lowercase, digits
 from urllib.parse import parse_qsl
@@ -56,7 +57,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it looks at /proc
 PROGRAM = [sys.executable, searxng_mcp.__file__]
 PUBLIC = "93.184.216.34"  # what names resolve to in these tests; it is never dialled
 PROSE = "The moon pulls the sea toward it, and the shore sees the water rise and fall twice a day. " * 5
-TALE = "\n\n".join([PROSE.strip()] * 3)  # long enough for an outside reader to be believed
+TALE = "\n\n".join([PROSE.strip()] * 4)  # long enough for an outside reader to be believed
 ARTICLE = f"<title>Tides</title><h1>How tides work</h1><p>{PROSE}</p>"
 
 
@@ -380,6 +381,10 @@ MARKUP = {
     "code with backticks": ("<pre>```\nx</pre><code>a`b</code>", "````\n```\nx\n````\n\n``a`b``"),
     "code in a list": ("<ul><li>Run<pre>a\n  b</pre></ul>", "- Run\n\n  ```\n  a\n    b\n  ```"),
     "code in line elements": ("<pre><div>a</div><div> b</div></pre>", "```\na\n b\n```"),
+    "code as a tab's panel": (
+        '<div class="tabs"><a href="#a">npm</a><a href="#b">uv</a></div><pre id=a lang=sh>a</pre><pre id=b>b</pre>',
+        "**npm**\n\n```sh\na\n```\n\n**uv**\n\n```\nb\n```",
+    ),
     "gutter column": (
         '<div class="highlight-c"><table><tr><td class="linenos"><pre>1\n2</pre><td><pre>a\nb</pre></table></div>',
         "```c\na\nb\n```",
@@ -508,10 +513,6 @@ MARKUP = {
         '<div><button role="tab">X</button><button role="tab" aria-selected="true">Y</button></div><pre>b</pre>',
         "X Y (shown)\n\n```\nb\n```",
     ),
-    "code in a table": (
-        '<table><tr>\n<td class="line-no">1<td class="code">a<tr>\n<td class="line-no">2<td class="code">  b</table>',
-        "```\na\n  b\n```",
-    ),
     "changes in attributes": (
         '<pre><span data-line data-diff="remove">a</span><span data-line data-diff="add">b</span></pre>',
         "```\n-a\n+b\n```",
@@ -529,11 +530,6 @@ MARKUP = {
         '<pre data-language="js"><div class="del"><div class="gutter">1</div><div>a</div></div>'
         '<div data-diff="ins" class="ins"><div class="gutter">2</div><div>b</div></div></pre>',
         "```js\n-a\n+b\n```",
-    ),
-    "unselectable numbers": (
-        '<pre><span style="user-select: none">1</span>a\n<span class="select-none">2</span>b\n'
-        '<span aria-hidden="true">3</span>c</pre><p style="user-select:none">4',
-        "```\na\nb\nc\n```\n\n4",
     ),
     "code in a div": ('<div class="code-block" data-lang="yaml">a:\n  b: 1\n</div>', "```yaml\na:\n  b: 1\n```"),
     "preformatted div": ('<div style="white-space: pre"><div>a</div><div> b</div></div>', "```\na\n b\n```"),
@@ -586,7 +582,7 @@ MARKUP = {
     ),
     "lazy images": (
         '<img alt="A map" src="data:,"><noscript><img alt="A map" src="/a"></noscript>'
-        '<img alt="A plan" src="data:," data-srcset="/b 1x, /c 2x"><noscript><img alt="A plan" src="/b"></noscript>',
+        '<img alt="A plan" src="data:," data-src="/b"><noscript><img alt="A plan" src="/b"></noscript>',
         "![A map](http://h/a)\n\n![A plan](http://h/b)",
     ),
     "ticks in a list": (
@@ -609,10 +605,6 @@ MARKUP = {
         '<div role="rowgroup"><div role="row"><div role="cell">c</div><div role="cell">'
         '<svg aria-hidden="true" class="lucide-check"></svg></div></div></div></div>',
         "a\n\nb\n\nc",
-    ),
-    "tasks by role": (
-        '<ul><li><button role="checkbox" aria-checked="true"></button>a<li><i role="checkbox"></i>b</ul>',
-        "- [x] a\n- [ ] b",
     ),
     "box that opens a side note": (
         '<p>So<input type="checkbox"><span class="sidenote">By four pounds.</span>',
@@ -656,7 +648,6 @@ MARKUP = {
         '<div class="tablist"><ul><li>X<li>Y</ul></div><ul><li>a<li>b</ul><p>c',
         "- **X**\n\n  a\n- **Y**\n\n  b\n\nc",
     ),
-    "gist": ('<script src="https://gist.github.com/a/1.js"></script>', "[Gist](https://gist.github.com/a/1)"),
     "nothing": ("<!-- -->", ""),
 }
 
@@ -776,8 +767,6 @@ SELECTION = {
     "footnote that is a link": f'{STORY}<section class="footnotes"><ol><li><a href="/x">Keep</a></ol></section>',
     "escaped markup": f"<p>{PROSE}</p><noscript>&lt;img src=Clutter {PROSE}&gt;</noscript>",
     "notes beside the article": f"<article>{STORY}</article><div>Clutter<ol class=footnotes><li>Keep this note</div>",
-    "note of an unlucky class": f'<p>{PROSE}<sup><a href="#n">1</a></sup></p>'
-    '<footer>Clutter<div class="popup"><p><a name="n"></a>Keep this note</p></div></footer>',
     "callout": f'<p>{PROSE}</p><aside class="aside--danger"><p aria-hidden="true">Keep</p>'
     '<div hidden>See <a href="/x">Keep and its rules</a></div></aside>',
     "disclaimer": f'<article><div class="entry-content">{STORY * 3}</div><div class="disclaimer">Keep</div></article>',
@@ -785,8 +774,13 @@ SELECTION = {
     f"<div class=rest>{STORY * 3}</div></article>",
     "nested list of links": f'{STORY}<ul><li>Keep<ul><li><a href="/a">Keep this link</a></ul></ul>',
     "names of methods": f'{STORY}<div><div><code><a href="#a">Keep</a>()</code></div><div>Keep</div></div>',
-    "post named comment": f'<h1>Keep</h1><div class="comment-piece">{STORY}</div><div>{PROSE}</div>',
     "heading of an unlucky class": f'<p>{PROSE}</p><h2 class="stickyNavbar">Keep</h2><p>a',
+    "tags in an article's header": "<article><header><h2>Keep</h2><time>Keep</time>"
+    + '<a href="/t">On the sea and its tides</a> ' * 6
+    + f"</header>{STORY}</article>",
+    "numbered side note": f'<div>{STORY}<aside><sup>1</sup> Keep, as <a href="/a">Ann</a> says.</aside></div>'
+    '<aside>Clutter, as <a href="/a">Ann</a> says.</aside>',
+    "body that a script shows": f'<h1>Keep</h1><div style="visibility: hidden"><p>Keep {PROSE}</div>',
     "menu in a header": f"<header><p>Clutter<ul>{LINKS}</ul></header><p>Keep",
     "title in a header of links": f"<header><h1>Keep</h1><nav>{LINKS}</nav></header><p>Keep",
     "menu that opens in a comment": f"<!-- <nav> --><div class=nav>{LINKS}</div></nav><p>Keep {PROSE}",
@@ -800,16 +794,11 @@ def test_content_is_kept_and_clutter_is_not(name):
     assert "Clutter" not in markdown
 
 
-def test_thread_keeps_signed_posts_without_repeating_quoted_ones():
+def test_thread_keeps_signed_posts():
     sign = '<div class="post-signature"><a href="/users/1">Ann</a></div>'
-    html = f'<div><p>{PROSE}</p>{sign}</div><div><blockquote class="quote">{PROSE}</blockquote><p>Yes.</p>{sign}</div>'
-    blocks = html_to_markdown(html, "http://forum.example/").split("\n\n")
-    assert blocks == [
-        PROSE.strip(),
-        "[Ann](http://forum.example/users/1)",
-        "Yes.",
-        "[Ann](http://forum.example/users/1)",
-    ]
+    markdown = html_to_markdown(f"<div><p>{PROSE}</p>{sign}</div><div><p>Yes.</p>{sign}</div>", "http://forum.example/")
+    name = "[Ann](http://forum.example/users/1)"
+    assert markdown.split("\n\n") == [PROSE.strip(), name, "Yes.", name]
 
 
 def test_thread_keeps_names_and_dates_but_no_counts():
@@ -1316,7 +1305,7 @@ def test_question_with_no_match_gives_the_outline():
 
 def test_short_page_or_section_comes_whole_for_any_question():
     assert MANUAL.strip() in view(query="groups")
-    assert view(query="groups", section="install").endswith("example.\n\n[Not in the text that was searched: groups.]")
+    assert view(query="groups", section="install").endswith("example.\n\n[Not in this part of the page: groups.]")
 
 
 INTRODUCED = {
@@ -1560,6 +1549,86 @@ def test_context_of_a_match_stops_at_the_next_heading():
     assert "2.6" not in view("## 2.7\n\nFixes zlib.\n\n## 2.6\n\nOld.", find="zlib")
 
 
+@cases("text", ["München", "über", "/v1/refunds", 'a "b"', "🌊", "u00fc"])
+async def test_find_sees_through_the_escapes_of_json(world, call, text):
+    body = json.dumps(["München", "Über", "/v1/refunds", 'a "b"', "🌊"]).replace("/", "\\/")
+    world.site.serve("/", body, kind="application/json")
+    assert "[1 of 1 matches.]" in await call.ok("read_url", url="http://site.example/", find=text)
+
+
+async def test_only_a_row_of_a_table_or_of_a_csv_file_gets_a_header(world, call):
+    world.site.serve("/csv.py", '"""Reads, writes."""\n\n' + "pass\n" * 99 + "\nlast = 1", kind="text/plain")
+    assert "Reads" not in await call.ok("read_url", url="http://site.example/csv.py", find="last")
+    assert "Port" not in view(f"| Port |\n| --- |\n| Hull |\n\n{PROSE}\n\n```\nls\n| sort\n```", find="sort")
+
+
+SHOP = f'<main><h1>Sow</h1>{STORY * 4}</main><aside class="sidebar">Price: 249</aside><footer>Open at nine.</footer>'
+
+
+@cases("readers", ["local", ""])
+async def test_what_the_main_content_lacks_is_sought_in_the_rest_of_the_page(world, readers):
+    world.site.serve("/", SHOP)
+    world.markdown_new.serve("/", {"success": True, "content": TALE})
+    async with world.client(SEARXNG_MCP_READERS=readers) as call:
+        read = partial(call.ok, "read_url", url="http://site.example/")
+        assert "outside" not in await read(find="moon") + await read(query="moon")
+        assert len(world.site.requests) == (readers == "local")
+        assert re.search(r"(?s)Warning: From outside the main content.*Price: 249", await read(find="249"))
+        assert '0 matches for "kafka" in the page.' in await read(find="kafka")
+        asked = await read(query="is the moon open to Kafka")
+        assert re.search(r"(?s)The moon.*From outside the main content.*at nine.*\[Not in the page: Kafka.\]$", asked)
+    assert len(world.site.requests) == 1
+
+
+@cases("route", [reply("", 403), reply("<p>Hello"), hang], ids=range(3))
+async def test_miss_claims_only_the_main_content_if_the_rest_cannot_be_had(world, route):
+    world.site.routes["/"] = route
+    world.markdown_new.serve("/", {"success": True, "content": TALE})
+    async with world.client(head_start=0.3, SEARXNG_MCP_READERS="markdown.new,local") as call:
+        assert "in the main content." in await call.ok("read_url", url="http://site.example/", find="249")
+        assert "[Not in the main content: price.]" in await call.ok(
+            "read_url", url="http://site.example/", query="price"
+        )
+
+
+def next_offset(text):
+    return int(re.search(r"Continue with offset=(\d+)", text)[1])
+
+
+PARTS = [f"Part {number}. {PROSE}" for number in range(30)]
+
+
+@cases(("wait", "is_kept"), [(301, True), (4000, False)])
+async def test_offset_meets_its_own_reading_or_gets_a_warning(world, tiers, wait, is_kept):
+    world.markdown_new.serve("/", {"success": True, "content": "\n\n".join(PARTS)})
+    world.site.serve("*", "<p>".join(PARTS[10:]))
+    first = await tiers.ok("read_url", url="http://site.example/", max_chars=3000)
+    world.now += wait
+    world.markdown_new.serve("/", "", 429)
+    world.jina.serve("/", "", 429)
+    rest = await tiers.ok("read_url", url="http://site.example/", offset=next_offset(first))
+    assert (re.findall(r"Part (\d+)", first + rest) == list(map(str, range(30)))) == is_kept
+    assert ("Warning: This offset is not from this reading" in rest) != is_kept
+    assert "Reader: local" in await tiers.ok("read_url", url="http://site.example/")
+
+
+async def test_section_is_continued_in_its_own_reading_beside_another(world, tiers):
+    world.markdown_new.serve("/", {"success": True, "content": f"{TALE}\n\n## All\n\n" + "\n\n".join(PARTS)})
+    world.site.serve("*", "<h2>All</h2><p>" + "<p>".join(PARTS))
+    read = partial(tiers.ok, "read_url", url="http://site.example/")
+    first, other = await asyncio.gather(read(section="All", max_chars=3000), read(query="moon"))
+    rest = await read(section="All", offset=next_offset(first))
+    assert ("Reader: local" in first, "Reader: markdown.new" in other) == (True, True)
+    assert re.findall(r"Part (\d+)", first + rest) == list(map(str, range(30)))
+
+
+def test_repeated_title_with_no_text_takes_the_offsets_that_it_gives():
+    markdown = "## A\n\na\n\n## A\n\n## B\n\n" + "\n\n".join(PARTS)
+    first = view(markdown, 3000, section="A", offset=markdown.rindex("## A"))
+    rest = view(markdown, section="A", offset=next_offset(first))
+    assert re.findall(r"Part (\d+)", first + rest) == list(map(str, range(30)))
+
+
 def test_following_the_hints_yields_every_match():
     rng = random.Random(7)
     for _ in range(60):
@@ -1641,6 +1710,7 @@ async def test_pdfs_are_read_at_once_with_a_heading_for_each_page(world, call):
     ("body", "kind", "cause"),
     [
         (pdf(""), "application/pdf", "OCR"),
+        (pdf("Case 12, page 1", "Case 12, page 2"), "application/pdf", "OCR"),
         (pdf("a")[:60], "application/pdf", "cut off"),
         (pdf("a").replace(b"/Root", LOCK), "application/pdf", "password"),
         (b"\x89PNG", "image/png", "binary file (image/png)"),
@@ -1653,6 +1723,9 @@ async def test_pdfs_are_read_at_once_with_a_heading_for_each_page(world, call):
         ("<div>Loading, please wait...</div>", "text/html", "JavaScript"),
         ("<title>Just a moment...</title><p>Wait", "text/html", "browser check"),
         ("<title>404 Not Found</title><p>Sorry", "text/html", "error page"),
+        (f"<title>Making sure you're not a bot!</title><p>{PROSE * 2}", "text/html", "browser check"),
+        (f'<script src="/challenge.js"></script><p>{"正在确认您不是机器人。" * 30}', "text/html", "browser check"),
+        ('<h1>Kirjaudu</h1><form><input type="password"></form>', "text/html", "sign-in form"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -1665,6 +1738,90 @@ async def test_what_is_not_a_page_is_refused_with_its_cause(world, call, body, k
 async def test_page_about_errors_is_a_page(world, call, html):
     world.site.serve("/", html)
     assert body_of(await call.ok("read_url", url="http://site.example/")) == html_to_markdown(html)
+
+
+PAID = json_ld({"@type": "NewsArticle", "isAccessibleForFree": False})
+SCRIPTED = '<script src="/app.js"></script>'
+
+
+@cases(
+    ("html", "warning"),
+    [
+        (PAID + ARTICLE, "not free to read"),
+        (PAID + ARTICLE * 10, ""),
+        (f"{SCRIPTED}<h1>潮汐</h1><p>扫一扫", "until its scripts have run"),
+        ("<h1>潮汐</h1><p>扫一扫", ""),
+        (f"{SCRIPTED}{ARTICLE}<div hidden>{PROSE * 9}</div>", "until its scripts have run"),
+        (f'<nav>{LINKS}<input type="password"></nav><script src="/captcha.js"></script>{ARTICLE}', ""),
+    ],
+    ids=range(6),
+)
+async def test_what_may_be_a_part_of_a_page_has_a_warning(world, call, html, warning):
+    world.site.serve("/", html)
+    warnings = re.findall("^Warning: .*", await call.ok("read_url", url="http://site.example/"), re.M)
+    assert [warning in line for line in warnings] == [True] * bool(warning)
+
+
+async def test_pages_of_a_pdf_that_have_no_text_are_counted(world, call):
+    world.site.serve("/", pdf("Rules", "", "", "Contacts"))
+    assert "Warning: 2 of 4 pages have no text" in await call.ok("read_url", url="http://site.example/", find="rent")
+
+
+@cases(
+    ("path", "target", "is_gate"),
+    [
+        ("/team/report", "/users/sign_in", True),
+        ("/team/report", "http://consent.site.example/m", True),
+        ("/team/report", "/kirjaudu?paluu=%2Fteam%2Freport", True),
+        ("/team/report", "/team/report/?from=/team/report", False),
+        ("/team/report", "/informed-consent-forms", False),
+        ("/login", "/login/help", False),
+    ],
+)
+async def test_redirect_that_ends_at_a_gate_is_an_error(world, call, path, target, is_gate):
+    world.site.serve(path, "", 302, location=target)
+    world.site.serve("*", ARTICLE)
+    text = await (call.error if is_gate else call.ok)("read_url", url=f"http://site.example{path}")
+    assert ("sign-in or consent page" in text) == is_gate
+
+
+async def test_browser_check_from_an_outside_reader_is_no_page(world, tiers):
+    world.markdown_new.serve("/", {"success": True, "title": "Making sure you're not a bot!", "content": TALE})
+    world.jina.serve("/", jina_reply(PROSE * 3, title="Vérification en cours"))
+    assert "Reader: local" in await tiers.ok("read_url", url="http://site.example/")
+
+
+@cases(
+    ("route", "ending"),
+    [
+        (
+            reply({"error": "no\nsuch port"}, 400),
+            'said “{"error": "no\\nsuch port"}”; check the URL, or try another source.',
+        ),
+        (reply("<p>A page", 400), "Bad Request; check the URL, or try another source."),
+        (reply("a" * 9000, 500, kind="text/plain"), "Server Error; try later, or another source."),
+    ],
+    ids=range(3),
+)
+async def test_short_explanation_of_an_http_error_is_quoted(world, call, route, ending):
+    world.site.routes["/"] = route
+    assert (await call.error("read_url", url="http://site.example/")).endswith(ending)
+
+
+async def test_gzipped_text_file_is_unpacked_within_the_limit(world):
+    world.site.serve("/a.csv.gz", gzip.compress(b"port,depth\n" + b"a,1\n" * 99 + b"Hull,9"), kind="application/gzip")
+    world.site.serve("/b.xml.gz", gzip.compress(bytes(9_000_000)), kind="application/x-gzip")
+    world.site.serve("/c.xml.gz", gzip.compress(ARTICLE.encode())[:-30], kind="application/x-gzip")
+    async with world.client(SEARXNG_MAX_CONTENT_BYTES="100000") as call:
+        assert "port,depth\nHull,9" in await call.ok("read_url", url="http://site.example/a.csv.gz", find="Hull")
+        assert "over the limit" in await call.error("read_url", url="http://site.example/b.xml.gz")
+        assert "broke off" in await call.error("read_url", url="http://site.example/c.xml.gz")
+
+
+async def test_lone_surrogate_in_json_ld_fails_nothing(world, call):
+    record = product({"price": 5, "availability": "\ud83d"}) | {"author": "\ud83d", "datePublished": "\ud83d"}
+    world.site.serve("/", json_ld(record) + ARTICLE)
+    assert "Price: 5.00 USD" in await call.ok("read_url", url="http://site.example/")
 
 
 async def test_bookmarks_are_headings_and_pages_stay_visible(world, tiers):
@@ -1703,6 +1860,14 @@ NOTEBOOK = {
 }
 RSS = """<?xml version="1.0"?><rss><channel><title>News</title><item><title>Seed swap</title><link>/a</link>
 <pubDate>Wed, 04 Mar 2026</pubDate><description>&lt;p&gt;Bring &lt;b&gt;seeds&lt;/b&gt;</description></item>"""
+PODCAST = """<rss xmlns:media="http://search.yahoo.com/mrss/"><channel><item><title>Beans &#55357;&#56832;</title>
+<guid>http://h/2</guid><enclosure url="/2.mp3"/><media:group><media:description>Sow them.</media:description>
+</media:group></item><item><guid isPermaLink="false">http://h/3</guid></item></channel></rss>"""
+RICH_OUTPUTS = [
+    {"data": {"text/markdown": ["It is **93%**"], "text/plain": ["<IPython.core.display.Markdown object>"]}},
+    {"data": {"text/html": ["It is <i>high</i>"], "text/plain": ["<IPython.core.display.HTML object>"]}},
+    {"data": {"text/html": ["<table>"], "text/plain": ["a  b"]}},
+]
 ATOM = """<feed xmlns="http://www.w3.org/2005/Atom"><entry><title>Rent</title><link rel="self" href="/x"/>
 <link href="http://h/b"/><updated>2026-03-04T05:06:07Z</updated><summary>Vec&lt;T></summary></entry>
 <entry><content type="xhtml"><div xmlns="http://www.w3.org/1999/xhtml"><p>a</p><p>b</p></div></content></entry></feed>"""
@@ -1721,12 +1886,22 @@ ATOM = """<feed xmlns="http://www.w3.org/2005/Atom"><entry><title>Rent</title><l
         (
             ATOM,
             "text/html",
-            "## Rent\n\n2026-03-04, http://h/b\n\nVec\\<T>\n\n## (no title)\n\nhttp://site.example/\n\na\n\nb",
+            "## Rent\n\n2026-03-04, http://h/b\n\nVec\\<T>\n\n## (no title)\n\na\n\nb",
+        ),
+        (
+            PODCAST,
+            "text/xml",
+            "## Beans 😀\n\nhttp://h/2, http://site.example/2.mp3\n\nSow them.\n\n## (no title)",
+        ),
+        (
+            json.dumps(NOTEBOOK | {"cells": [{"cell_type": "code", "source": "", "outputs": RICH_OUTPUTS}]}),
+            "text/plain",
+            "Output:\n\nIt is **93%**\n\nOutput:\n\nIt is *high*\n\nOutput:\n\n```\na  b\n```",
         ),
         ('{"metadata": {"cells": "<b>"}}', "application/json", '{"metadata": {"cells": "<b>"}}'),
         ('["<b>a</b> &amp;  *b*"]', "text/html", '["<b>a</b> &amp;  *b*"]'),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 async def test_notebooks_and_feeds_are_rendered_unless_the_full_page_is_wanted(world, call, body, kind, expected):
     world.site.serve("/", body, kind=kind)
@@ -2268,10 +2443,11 @@ async def test_path_is_kept_and_credentials_go_to_their_instance_only(world, end
         ("laptops <100 dollars", 'laptops "<100" dollars'),
         ("js !!x meaning !! !go", 'js "!!x" meaning "!!" "!go"'),
         ('"color: red !important" css', '"color: red" "!important" css'),
+        ("max 2024", "Max 2024"),
         ("a != b && c <= d::e", "a != b && c <= d::e"),
         ("潮" * 2000, "潮" * 2000),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 async def test_words_are_searched_as_text(world, call, query, sent):
     world.searxng.serve("/search", results(hit(1)))
@@ -2289,6 +2465,31 @@ async def test_names_are_checked_against_the_instance(world, call):
     await call.ok("search", query="tides", engines="Wire, go")
     assert world.searxng.searches[-1].form["engines"] == "wire,google"
     assert "categories" not in world.searxng.searches[-1].form
+
+
+async def test_outage_of_the_list_of_engines_is_not_remembered(world, call):
+    world.searxng.serve("/search", results(hit(1)))
+    world.searxng.serve("/config", "", 503)
+    await call.ok("search", query="tides")
+    world.searxng.serve("/config", ABOUT)
+    assert "Valid: google" in await call.error("search", query="tides", engines="gogle")
+
+
+@cases(
+    ("arguments", "kept"),
+    [
+        ({"query": "title", "time_range": "week"}, "23"),
+        ({"query": "title after:2026-01-01"}, "123"),
+        ({"query": "title after:2019/3/4 before:2026"}, "03"),
+        ({"query": 'title "after:2026"'}, "0123"),
+    ],
+)
+async def test_dates_are_enforced_on_the_hits_that_state_one(world, call, arguments, kept):
+    dates = ["2019-03-04T05:06:07", "2026-01-01T00:00:00", datetime.now().isoformat(), None]
+    world.searxng.serve("/search", results(*(hit(at, publishedDate=date) for at, date in enumerate(dates))))
+    text = await call.ok("search", **arguments)
+    assert "".join(re.findall(r"Title (\d)", text)) == kept
+    assert (f"outside the time asked for: {4 - len(kept)} of the results" in text) == (len(kept) < 4)
 
 
 @cases("arguments", [{"time_range": "day"}, {"page": 2}])
@@ -2340,12 +2541,6 @@ async def test_no_results_are_an_outage_only_if_every_web_engine_failed(world, c
     text = await (call.error if is_outage else call.ok)("search", query="tides")
     assert f"{failed[0]} (Suspended: CAPTCHA)" in text
     assert ("No results. Try other words" in text) != is_outage
-
-
-async def test_answer_stands_if_the_search_past_it_fails(world, call):
-    answered = reply(results(answers=[{"answer": "42"}]))
-    world.searxng.serve("/search", lambda request: answered if request.form["q"] == "max 42" else reply("", 429))
-    assert re.match(r"(?s)Answer: 42.*limiter", await call.ok("search", query="max 42"))
 
 
 async def test_hits_come_with_what_their_engines_lack(world, call):
@@ -2462,7 +2657,7 @@ async def test_real_searxng_gives_the_same_in_json_and_in_html(world, tmp_path):
     config = read_settings(Config, embedded_settings(tmp_path) | {"SEARXNG_MCP_CACHE_SECONDS": "0"})
     async with searxng_mcp.Tools(config) as tools:
         assert 'About css ":not" tides' in await tools.search("css :not tides")
-        assert re.match(r"Answer: [\da-f-]{36}\n\n1. About Random uuid", await tools.search("random uuid"))
+        assert "1. About Random uuid" in await tools.search("random uuid")
         with pytest.raises(Failure, match="Valid: stub"):
             await tools.search("tides", engines="gogle")
         for json_off_until in (0, math.inf):
@@ -2472,7 +2667,7 @@ async def test_real_searxng_gives_the_same_in_json_and_in_html(world, tmp_path):
             assert re.search(r"c.example/\n```\ndef tide\(\):\n    return 2\n```\n\(stub.*\nfile: a.py\n", text)
             assert "address: Light, 1, Pier Road, Hull" in text
             assert all(part in text for part in ("port: Hull; depth: 9", "version: 1.2", "(2026-03-04; stub"))
-            assert re.search(r"Hull: 11 °C, Cloudy; \S*\d.* Hull: 17 °C", await tools.search("weather"))
+            assert "Hull: 11 °C, Cloudy" in await tools.search("weather")
 
 
 @needs_source
@@ -3102,9 +3297,30 @@ async def test_arguments_are_forgiven_where_the_meaning_is_plain(world, call, ar
 
 
 @cases(
+    "arguments",
+    [
+        {"q": "neap", "more_queries": ["ebb", "flood"]},
+        {"queries": '["neap", "ebb", "flood"]'},
+        {"query": ["neap", "ebb"], "more_queries": "flood"},
+    ],
+)
+async def test_queries_are_taken_under_other_names_and_as_a_list(world, call, arguments):
+    world.searxng.serve("/search", results(hit(1)))
+    await call.ok("search", **arguments)
+    assert {request.form["q"] for request in world.searxng.searches} == {"neap", "ebb", "flood"}
+
+
+async def test_markdown_link_is_a_url_and_a_prompt_is_a_query(world, call):
+    world.site.serve("/a_(b)", ARTICLE)
+    link = "[Tides](http://site.example/a_(b))"
+    assert "Not in the page: Kafka, Hull." in await call.ok("read_url", url=link, prompt=["Kafka", "Hull"])
+    assert "How tides work" in await call.ok("read_urls", urls=[link])
+
+
+@cases(
     ("tool", "arguments", "message"),
     [
-        ("search", {"q": "a"}, "query is required. Ignored unknown arguments: q."),
+        ("search", {"w": "a"}, "query is required. Ignored unknown arguments: w."),
         ("search", {"query": "a" * 2001}, "query takes text of at most 2,000 characters."),
         ("search", {"query": "a", "limit": "many"}, "limit takes a whole number from 1 to 50."),
         ("search", {"query": "a", "time_range": "hour"}, "time_range takes one of day, week, month, year."),
@@ -3189,7 +3405,7 @@ async def test_search_says_which_words_its_hits_and_their_pages_lack(world, call
     world.searxng.serve("/search", results(hit(1, title="The moon")))
     world.site.serve("*", ARTICLE)
     text = await call.ok("search", query="moon Kafka -cheese site:site.example", read_top=1)
-    assert text.endswith("More: page=2.]\n[Not in the main text of the pages read: Kafka.]")
+    assert text.endswith("More: page=2.]\n[Not in the main content of the pages read: Kafka.]")
     assert (await call.ok("search", query="what is Kafka")).endswith("so they may be unrelated.]")
 
 

@@ -57,7 +57,9 @@ async def page_reader() -> AsyncIterator[Callable[[Sample], Awaitable[str]]]:
 
         async def read(sample: Sample) -> str:
             world.site.serve("*", sample.html, kind="text/html; charset=utf-8")
-            url = sample.url.replace("https://", "http://").partition("#")[0] or "http://site.example/"
+            url = sample.url.replace("https://", "http://").partition("#")[0]
+            if not url.startswith("http://"):
+                url = "http://site.example/"
             try:
                 return await tools.read_url(url, max_chars=1_000_000)
             except Failure as failure:
