@@ -33,6 +33,7 @@ import base64
 import codecs
 import copy
 import difflib
+import gc
 import gzip
 import hashlib
 import hmac
@@ -61,9 +62,20 @@ import unicodedata
 import zlib
 from bisect import bisect_left, bisect_right
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, closing, contextmanager, suppress
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Coroutine,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime, timedelta
 from email.utils import mktime_tz, parsedate_tz
@@ -97,6 +109,7 @@ from weakref import WeakValueDictionary
 import anyio
 import httpcore
 import httpx
+from httpx import URL
 from lxml import etree
 
 if TYPE_CHECKING:  # the SDK takes longer to import than a whole read from the command line
@@ -138,10 +151,6 @@ class Unfinished(Failure):
     """The work was stopped before it came to anything."""
 
 
-class Refused(Failure):
-    """A service's 403 or 5xx that may be about this one page, unless it keeps coming."""
-
-
 class Unavailable(Failure):
     """A whole service is failing, not one page, so it should be left alone for a while."""
 
@@ -181,7 +190,7 @@ MAX_URL_CHARS = 8_192
 MAX_CALL_SECONDS = 50  # clients give up at 60
 READER_NAMES = ("markdown.new", "jina", "local")
 TOOL_NAMES = ("search", "read_url", "read_urls", "web_search", "search_news", "search_and_read", "get_content", "fetch")
-EMBEDDED = httpx.URL("embedded")  # among the instances, the one that we start ourselves
+EMBEDDED = URL("embedded")  # among the instances, the one that we start ourselves
 ENCODED_PASSWORD = "with any comma, slash, ? or # in its password percent-encoded"
 
 Network = IPv4Network | IPv6Network
@@ -281,11 +290,11 @@ def split_list(text: str, separator: str) -> Json:
         raise ValueError("a list, and this is not a valid JSON array") from None
 
 
-def http_url(text: str, schemes: Sequence[str] = ("http", "https")) -> httpx.URL:
+def http_url(text: str, schemes: Sequence[str] = ("http", "https")) -> URL:
     if "://" not in text:
         text = f"http://{text}"
     with suppress(httpx.InvalidURL, ValueError):
-        url = httpx.URL(text)
+        url = URL(text)
         has_host = url.host and "%" not in url.host
         has_port = 0 < (url.port or 1) < 65536
         if url.scheme in schemes and has_host and has_port:
@@ -293,7 +302,7 @@ def http_url(text: str, schemes: Sequence[str] = ("http", "https")) -> httpx.URL
     raise ValueError(f"a URL that starts with {':// or '.join(schemes)}:// and names a host, {ENCODED_PASSWORD}")
 
 
-def base_url(value: Json) -> httpx.URL:
+def base_url(value: Json) -> URL:
     """A service's address, ending in a slash, and without the /search that people copy along with it."""
     url = http_url(text_of(value))
     if "@" in f"{url.raw_path!r}{url.fragment}":
@@ -302,11 +311,11 @@ def base_url(value: Json) -> httpx.URL:
     return url.copy_with(raw_path=path + b"/", fragment=None)
 
 
-def instance_url(value: Json) -> httpx.URL:
+def instance_url(value: Json) -> URL:
     return EMBEDDED if text_of(value).lower() == EMBEDDED else base_url(value)
 
 
-def proxy_url(value: str) -> httpx.URL:
+def proxy_url(value: str) -> URL:
     url = http_url(value.replace("socks://", "socks5://"), ("http", "https", "socks5", "socks5h"))
     if url.scheme.startswith("socks") and not importlib.util.find_spec("socksio"):
         raise ValueError("a SOCKS proxy only if socksio is installed: run uvx with `--with socksio`, or unset it")
@@ -360,8 +369,8 @@ def setting(default: T, about: str, *, secret: bool = False, **names: Parser) ->
 
 @dataclass(frozen=True)
 class Config:
-    instances: tuple[httpx.URL, ...] = setting(
-        (httpx.URL("http://127.0.0.1:8888/"),),
+    instances: tuple[URL, ...] = setting(
+        (URL("http://127.0.0.1:8888/"),),
         "SearXNG instances, tried in order; `embedded` starts one",
         secret=True,
         SEARXNG_URL=instance_urls,
@@ -404,17 +413,15 @@ class Config:
     )
     tools: tuple[str, ...] = setting(TOOL_NAMES[:3], "tools to list", SEARXNG_MCP_TOOLS=several(choice(*TOOL_NAMES)))
     jina_key: str = setting("", "key for Jina Reader", secret=True, JINA_API_KEY=header_value)
-    jina_url: httpx.URL = setting(
-        httpx.URL("https://r.jina.ai/"), "address of Jina Reader", SEARXNG_MCP_JINA_URL=base_url
-    )
+    jina_url: URL = setting(URL("https://r.jina.ai/"), "address of Jina Reader", SEARXNG_MCP_JINA_URL=base_url)
     github_token: str = setting("", "token for GitHub's API", secret=True, SEARXNG_MCP_GITHUB_TOKEN=header_value)
     transport: str = setting(
         "stdio", "stdio or http", SEARXNG_MCP_TRANSPORT=transport_name, SEARXNG_TRANSPORT=transport_name
     )
-    http_proxy: httpx.URL | None = setting(
+    http_proxy: URL | None = setting(
         None, "proxy for http", HTTP_PROXY=proxy_url, http_proxy=proxy_url, ALL_PROXY=proxy_url, all_proxy=proxy_url
     )
-    https_proxy: httpx.URL | None = setting(
+    https_proxy: URL | None = setting(
         None, "proxy for https", HTTPS_PROXY=proxy_url, https_proxy=proxy_url, ALL_PROXY=proxy_url, all_proxy=proxy_url
     )
     no_proxy: str = setting("", "hosts and CIDRs to reach directly", NO_PROXY=str.lower, no_proxy=str.lower)
@@ -467,7 +474,7 @@ def parse_value(name: str, parse: Parser, value: Json) -> Any:
         raise BadArgument(f"{name} takes {error}.") from None
 
 
-def file_text(path: str) -> str:
+def file_text(path: str | Path) -> str:
     with suppress(OSError, ValueError):
         if text := Path(path).read_text(encoding="utf-8-sig").strip():
             return text
@@ -758,10 +765,8 @@ CONTENTS = 1 << 23
 TABS = 1 << 24
 FORMULA = 1 << 25
 CODE = 1 << 26
-KEEPS_LINES = 1 << 27
 ADDED = 1 << 28  # this and the next are lines of a diff
 REMOVED = 1 << 29
-BYLINE = 1 << 30
 SIZELESS = 1 << 31  # its own text has no size, which hides no block within
 DOUBTFUL = 1 << 32  # clutter or not, by what it holds
 REMARK = 1 << 33  # a style sheet sets it apart from the name before it
@@ -825,12 +830,11 @@ SIGNS = {
     TABS: "[role=tablist] .tab group-nav tab-buttons tab-labels tab-list tabbed-labels tablist tabs",
     FORMULA: """
         <math> <mjx-container> [type=math/tex] arithmatex katex latex math mathjax tex""",
-    CODE: "<code> .code .mermaid .programlisting .whitespace-pre blob-code code-block codeblock crayon-pre source-code",
-    KEEPS_LINES: ".fragment .whitespace-pre-line .whitespace-pre-wrap",
+    CODE: """
+        <code> .code .fragment .mermaid .programlisting .whitespace-pre code-block codeblock crayon-pre source-code""",
     CONTROL: "<button> <noscript> [role=button]",
-    BYLINE: "<time> byline date dateline meta",
     DOUBTFUL: "<aside> <form> <header> [aria-hidden=true] author signature",
-    REMARK: ".classifier badge",
+    REMARK: ".classifier",
     ADDED: "[data-diff=add] add added addition ins inserted",
     REMOVED: "[data-diff=remove] del deleted deletion remove removed",
 }
@@ -838,7 +842,6 @@ STYLE_SIGNS = {
     HIDDEN: re.compile(r"(?:^|;)(?:display:none|visibility:hidden|left:-\d{4})"),
     SIZELESS: re.compile(r"font-size:0(?![.\d])"),
     CODE: re.compile(r"white-space:pre(?!-)|^(?=.*monospace).*white-space:pre"),
-    KEEPS_LINES: re.compile(r"white-space:pre-"),
 }
 SIGN_ATTRIBUTES = word_set("aria-hidden class data-diff hidden itemprop role style type")
 SIGN_CHARS = 300  # the rest of a longer attribute is not read
@@ -909,7 +912,8 @@ MAX_DEPTH = 120  # deeper elements become siblings, so that a walk of the tree m
 UNWOUND_DEPTH = 90  # of those siblings
 MAX_PARSER_STEPS = 300_000_000  # libxml2 searches all open elements at each tag that it cannot match
 GLANCE = 40  # elements: a rule looks no further, since each of many nested elements could set it off
-NO_ATTRS: Mapping[str, str] = {}  # faster than the mapping that lxml gives for none
+Attributes = Mapping[str, str]
+NO_ATTRS: Attributes = {}  # faster than the mapping that lxml gives for none
 UNLINKED = cast("Node", None)
 
 
@@ -919,7 +923,7 @@ class Node:
 
     tag: str
     children: Children
-    attrs: Mapping[str, str] = field(default_factory=dict)
+    attrs: Attributes = field(default_factory=dict)
     parent: Node = UNLINKED
     index: int = 0  # among its parent's children
     marks: int = 0
@@ -1054,7 +1058,7 @@ class Builder:
         self.ended_early = 0  # elements whose end tags are still to come
         self.max_ended_early = MAX_PARSER_STEPS // (source.count(b"<") + 1)
 
-    def start(self, tag: str, attrs: Mapping[str, str]) -> None:
+    def start(self, tag: str, attrs: Attributes) -> None:
         if self.depth > MAX_DEPTH:
             self.unwind()
         self.depth += 1
@@ -1260,6 +1264,7 @@ OFFER_NAMES = {
     "priceCurrency": "product:price:currency og:price:currency pricecurrency",
     "availability": "product:availability og:availability availability",
 }
+MAX_JSON_LD_CHARS = 300_000  # more than a page needs to describe itself, and slow to search
 AMOUNT = re.compile(r"\d{1,12}(?:\.\d+)?")
 NOT_NEW = re.compile("Used|Refurbished|Damaged")
 THOUSANDS_MARK = re.compile(r"[.,](?=\d{3}[.,])|,(?=\d{3}$)")
@@ -1356,7 +1361,7 @@ class Statements:
         for node in nodes:
             self.note(node)
         self.records: list[Json] = []
-        for script in chain(scripts, self.values["<script>"]):
+        for script in fitting(chain(scripts, self.values["<script>"]), MAX_JSON_LD_CHARS, len):
             with suppress(ValueError, RecursionError):
                 items = dicts(json.loads(script, strict=False))
                 self.records += items + held_in(items, "@graph")
@@ -1452,9 +1457,7 @@ TEX_ATTRIBUTES = ("alttext", "data-equation", "data-expr", "data-formula", "data
 TEX_WRAPPER = re.compile(r"\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\$\$?([^$]+)\$\$?|\{\\(?:display|text)style (.*)\}")
 TEX_COMMAND = re.compile(r"\\[a-z]{2,20}\{|[\^_]\{")
 TYPESET_CLASS = re.compile(r"\bkatex(?!-(?:error|eq))|\bMathJax")  # their text is glyphs, in the order of drawing
-TEX_IN_JSON = re.compile(r'Expression": ?("(?:[^"\\]|\\["\\/n])*+")')
 MAX_FORMULA_CHARS = 5000
-ROW_MATHML = word_set("math mi mn mo mrow mtext")
 
 
 def tex_line(tex: str) -> str:
@@ -1472,8 +1475,6 @@ def typed_tex(node: Node) -> str:
         return node.get("alt")
     if tex := node.first(*TEX_ATTRIBUTES):
         return tex
-    if match := TEX_IN_JSON.search(node.get("data-attrs")):
-        return str(json.loads(match[1], strict=False))
     if len(node.text()) > MAX_FORMULA_CHARS or node.is_within("code", "pre"):
         return ""
     text = tex_line(node.text())
@@ -1484,7 +1485,9 @@ def typed_tex(node: Node) -> str:
 def is_formula(node: Node) -> bool:
     if node.tag == "img":  # a hidden one is a picture of the MathML beside it
         return node.get("aria-hidden") != "true"
-    is_typeset = node.tag in ("math", "mjx-container") or TYPESET_CLASS.search(node.get("class"))
+    is_typeset = (
+        node.tag in ("math", "mjx-container") or "data-attrs" in node.attrs or TYPESET_CLASS.search(node.get("class"))
+    )
     return bool(is_typeset or typed_tex(node)) and not node.holds & (HEADING | PRE)
 
 
@@ -1493,13 +1496,7 @@ def formula_text(node: Node) -> str:
     inner = list(node.walk())
     annotations = (each.text() for each in inner if "tex" in each.get("encoding").lower())
     attributes = filter(None, (each.first(*TEX_ATTRIBUTES) for each in inner))
-    return delimited(typed_tex(node) or next(annotations, "") or next(attributes, "") or unstacked_text(node))
-
-
-def unstacked_text(formula: Node) -> str:
-    """The text of MathML that is a plain row of signs. Without its layout, a fraction or a power would mislead."""
-    math = formula.find("math") or formula
-    return math.text() if all(each.tag in ROW_MATHML for each in math.walk()) else ""
+    return delimited(typed_tex(node) or next(annotations, "") or next(attributes, ""))
 
 
 def delimited(tex: str) -> str:
@@ -1522,23 +1519,6 @@ def mend_formula(node: Node) -> None:
     node.holds = node.marks = node.marks & (BLOCK | HIDDEN | REVEALED)
 
 
-def keeps_lines(node: Node) -> bool:
-    """Whether an element that is styled to keep its white space shows several lines."""
-    if node.holds & (PRE | HEADING):
-        return False
-    if node.holds & TABLE or node.tag not in ("code", "div", "p", "span"):
-        return False
-    is_styled = "pre" in node.get("style") + node.get("class")
-    if blocks := node.blocks():
-        if node.tag == "code" or (is_styled and node.marks & CODE):
-            return True
-        return all(is_line(block) for block in blocks if not block.holds & WIDGET)
-    if node.tag == "code" and node.holds & GRAPHIC and node.find("br"):
-        return not in_sentence(node)
-    is_code_block = node.tag != "code" and node.marks & CODE
-    return bool(is_styled or is_code_block) and "\n" in node.text().strip()
-
-
 LINE_CLASS = re.compile(r"(?:^|\s)(?:crayon-)?line(?!\S)")
 
 
@@ -1548,17 +1528,16 @@ def is_line(node: Node) -> bool:
     return "data-line" in node.attrs or bool(LINE_CLASS.search(node.get("class")))
 
 
-def mend_lines(node: Node) -> None:
-    """Make code of what is styled or indented as code. In other text, make breaks of the ends of lines."""
-    is_indented = node.tag == "div" and "\n  " in node.text().strip()
-    if node.blocks() or (not node.linked and (node.marks & CODE or is_indented)):
-        node.tag = "pre"
-        node.mark(BLOCK | PRE)
-    elif node.marks & KEEPS_LINES:
-        pieces: Children = []
-        for child in node.children:
-            pieces += re.split("(\n)", child) if isinstance(child, str) else [child]
-        node.children = [Node("br", [" "]) if piece == "\n" else piece for piece in pieces]
+def is_styled_as_code(node: Node) -> bool:
+    """Whether an element other than <pre> shows several lines of code."""
+    if node.holds & (PRE | HEADING | TABLE) or node.tag not in ("code", "div", "p", "span"):
+        return False
+    is_styled = "pre" in node.get("style") + node.get("class")
+    if blocks := node.blocks():
+        return node.tag == "code" or is_styled or all(is_line(block) for block in blocks if not block.holds & WIDGET)
+    if node.tag == "code" and node.holds & GRAPHIC and node.find("br"):
+        return not in_sentence(node)
+    return (is_styled or node.tag != "code") and not node.linked and "\n" in node.text().strip()
 
 
 CODE_LANGUAGE = re.compile(
@@ -1626,7 +1605,7 @@ def blocks_after(strip: Node) -> Iterator[list[Node]]:
             continue
         panels = [each for each in after if each.get("role") == "tabpanel"]
         yield panels or [each for each in after if each.tag == after[0].tag]
-        yield after[0].blocks()
+        yield bundle(after[0].children[:GLANCE]).blocks()
 
 
 def tab_panels(strip: Node, tabs: list[Node], ids: NodesById) -> list[Node]:
@@ -1635,10 +1614,9 @@ def tab_panels(strip: Node, tabs: list[Node], ids: NodesById) -> list[Node]:
     if "/" in "".join(targets):
         return []  # a menu that is styled as tabs
     named = [ids[name] for name in targets if name in ids]
-    order = {tab.attrs.get("id"): index for index, tab in enumerate(tabs)}
     for panels in chain([named], blocks_after(strip)):
         if len(set(panels)) == len(panels) == len(tabs):
-            return sorted(panels, key=lambda panel: order.get(panel.get("aria-labelledby"), 0))
+            return panels
     return []
 
 
@@ -1670,34 +1648,8 @@ def find_anchors(nodes: list[Node]) -> NodesById:
 
 
 def is_streamed(node: Node) -> bool:
-    """React sends a slow part of a page last, as S:1, and a script moves it to its placeholder, B:1 or P:1."""
+    """React sends a slow part of a page last and hidden, with an id like S:1, and a script shows it."""
     return node.get("id").startswith("S:")
-
-
-def place_streamed(part: Node, ids: NodesById) -> None:
-    key = part.get("id").removeprefix("S")
-    place = ids.get(f"B{key}") or ids.get(f"P{key}")
-    if not place or place.size:
-        return
-    lineage = list(place.lineage())
-    if len(lineage) > MAX_DEPTH // 2 or any(map(is_streamed, lineage)):
-        return  # the tree could grow too deep, or get a loop
-    place.refill(part.children, part.size, part.prose)
-    part.refill([], 0, 0)
-    place.label = ""
-    for each in lineage:
-        each.holds |= part.holds
-    for child in place.children:
-        if isinstance(child, Node):
-            child.parent = place
-
-
-def mend_role(node: Node, role: str) -> None:
-    if role == "main" and node.size > LITTLE_TEXT:
-        node.mark(MAIN)
-    elif role == "tab" and not outward_links(node):
-        larger = (each for each in node.lineage() if each.size > node.size)
-        next(larger, node).mark(TABS)
 
 
 def relate(node: Node, ids: NodesById) -> None:
@@ -1705,16 +1657,15 @@ def relate(node: Node, ids: NodesById) -> None:
     for name in node.get("aria-controls").split():
         if name in ids:
             ids[name].marks |= REVEALED
-    role = node.get("role")
-    source = node.get("src")
-    if node.tag == "source" and source and "src" not in node.parent.attrs:  # of a video
-        node.parent.attrs = {**node.parent.attrs, "src": source}
-    elif not node.attrs.keys().isdisjoint(TEX_ATTRIBUTES):
+    if not node.attrs.keys().isdisjoint(TEX_ATTRIBUTES):
         node.mark(FORMULA)
     elif "accesskey" in node.attrs and node.get("rel") == "up" and node.parent.tag == "p":
         node.parent.mark(CLUTTER)  # the "Next, Previous, Up" line above each of a manual's sections
-    elif role:
-        mend_role(node, role)
+    elif node.get("role") == "main" and node.size > LITTLE_TEXT:
+        node.mark(MAIN)
+    elif node.get("role") == "tab" and not outward_links(node):
+        larger = (each for each in node.lineage() if each.size > node.size)
+        next(larger, node).mark(TABS)
 
 
 ICON_NAMES = {
@@ -1722,51 +1673,38 @@ ICON_NAMES = {
     "✗": re.compile(r"(?<![a-z])(?:close|cross|times|xmark)\b|(?<=-)x(?:-circle|(?![\w-]))|^CloseIcon"),
 }
 # Before such a word, only the name of a set of icons shows that it is no calendar-check or twitter-x.
-ICON_SET = re.compile(r"(?:^|[\s#])(?:(?:bi|fa|feather|glyphicon|icon|lucide|mdi|octicon|tabler-icon)-)?$")
+ICON_SET = re.compile(r"(?:^|[\s#/])(?:(?:bi|fa|feather|glyphicon|icon|lucide|mdi|octicon|tabler-icon)-)?$")
 UNLIT_ICON = re.compile(r"(?<![\w:-])(?:hidden|invisible|opacity-0|d-none|display: ?none)\b")
 
 
 @lru_cache(maxsize=4096)
-def named_sign(name: str, in_cell: bool) -> str:
-    """In a table, any likely name will do."""
+def named_sign(name: str) -> str:
     for sign, pattern in ICON_NAMES.items():
         match = pattern.search(name)
-        if match and (in_cell or ICON_SET.search(name[: match.start()])):
+        if match and ICON_SET.search(name[: match.start()]):
             return sign
     return ""
 
 
-def icon_sign(icon: Node, *, in_cell: bool = False) -> str:
+def icon_sign(icon: Node) -> str:
     """A tick or a cross, by the name of an icon or of what is within it."""
     for each in icon.glance():
         names = each.get("class")[:SIGN_CHARS]
         source = each.first("data-icon", "data-testid", "href", "xlink:href", "src")[-SIGN_CHARS:]
-        sign = named_sign(names, in_cell) or named_sign(source, in_cell)
+        sign = named_sign(names) or named_sign(source)
         if sign and not UNLIT_ICON.search(f"{names} {each.get('style')}"):
             return sign
     return ""
 
 
-def is_remark(node: Node) -> bool:
-    """A parameter's type after its name, or a badge after a heading."""
-    parent = node.parent
-    if node.linked or not (parent.tag == "dt" or parent.marks & HEADING):
-        return False
-    return node.follows_text() or node.previous().size > 0
-
-
 def mend(root: Node, ids: NodesById) -> None:
     for formula in pick(root, FORMULA, is_formula, inline=True):
         mend_formula(formula)
-    marks = PRE | CODE | KEEPS_LINES
-    for node in pick(root, marks, lambda each: each.marks & PRE or keeps_lines(each), inline=True):
-        if not node.marks & PRE:
-            mend_lines(node)
+    for node in pick(root, PRE | CODE, lambda each: each.marks & PRE or is_styled_as_code(each), inline=True):
+        node.tag = "pre"
+        node.mark(BLOCK | PRE)
     for strip in pick(root, TABS, tabs_of):
         mend_tabs(strip, ids)
-    for remark in pick(root, REMARK, is_remark, inline=True, least=1):
-        text = f" ({remark.text().strip()})"
-        remark.refill([text], len(text), len(text))
 
 
 # --- Leaving out what is not seen ---
@@ -1840,7 +1778,6 @@ THREAD_URL = re.compile(
 )
 AUTHOR_MARK = re.compile(r"user|author|member|profil|poster|byline|/u/|/[@~]|/people/", re.I)
 NEARBY_FILE = re.compile(r"[\w.-]+\.html?(?:#|$)")
-LINKED_COUNT = re.compile(r"[\d.,]+k?(?:\s+[^\W\d]+)?")  # 10.2k posts
 NOTE_NUMBER = re.compile(r"\W*+\d{1,3}(?!\d)")
 PRICE = re.compile(r"[$€£¥]\s?\d|\d\s?[€円]")
 # What sites write on their own boxes and buttons, in the commonest languages, and a picture's credit.
@@ -1865,7 +1802,6 @@ LONG_STORY_CHARS = 1000  # and this is more than the introduction to a list of t
 MAX_TWIN_CHARS = 50_000  # comparing more would be slow
 LEAD_CHARS = 40  # less than this under the title is a label, not a lead
 INITIALS_CHARS = 2  # which an avatar shows in place of a picture
-OPENING_BLOCKS = 3  # a byline stands among a story's first blocks
 MAY_BE_CLUTTER = CLUTTER | LINKED_CLUTTER | SMALL_CLUTTER | DOUBTFUL
 # Shares of a text. They were fitted to the tuning pages of bench/extraction.py.
 SLIVER = 0.1
@@ -1924,7 +1860,7 @@ def count_contents_as_prose(root: Node) -> None:
 
 
 def is_box_label(node: Node) -> bool:
-    return node.size < PHRASE_CHARS and bool(BOX_LABEL.fullmatch(node.text().strip()))
+    return node.size < PHRASE_CHARS and bool(BOX_LABEL.fullmatch(one_line(node.text())))
 
 
 def is_list(node: Node) -> bool:
@@ -2017,33 +1953,6 @@ def is_masthead(node: Node) -> bool:
     return node.prose < most and not node.holds & TITLE
 
 
-def is_byline(node: Node) -> bool:
-    return node.size < SENTENCE_CHARS and not node.holds & TITLE and stands_alone(node)
-
-
-def bylines(core: Node) -> list[Node]:
-    opening = [*above(core), *core.blocks()[:OPENING_BLOCKS]]
-    return pick(bundle(opening), BYLINE | PROFILE, is_byline)
-
-
-def is_profile(node: Node) -> bool:
-    """What stands beside a post is about its writer, unless it is a quote or a link's preview."""
-    if not node.linked or node.size > CARD_CHARS:
-        return False
-    if node.tag == "aside":
-        return not node.holds & PRE and not node.find("blockquote", "article")
-    return bool(node.marks & PROFILE)
-
-
-def is_statistic(line: Node) -> bool:
-    """Of the profile beside a post, only the name and the date matter."""
-    if line.size > PHRASE_CHARS:
-        return False
-    if line.linked:
-        return bool(LINKED_COUNT.fullmatch(line.text().strip()))
-    return not line.find("time") and "name" not in line.get("class").lower()
-
-
 def paragraph_runs(node: Node, runs: Counter[Node]) -> Counter[Node]:
     """Add up how much text each element has in paragraphs of its own."""
     own = node.prose
@@ -2099,13 +2008,9 @@ class Selector:
         if title := self.find_title():
             title.mark(TITLE)
             self.prune(list(filter(is_masthead, above(title))), MOST)
-        if self.is_thread:
-            self.narrow()
-            for profile in pick(root, PROFILE | DOUBTFUL, is_profile):
-                drop(pick(profile, BLOCK, is_statistic))
-        else:
+        if not self.is_thread:
             self.find_story(is_titled=bool(title))
-            self.narrow()
+        self.narrow()
         if not root.holds & PRE:  # reference pages repeat themselves on purpose
             self.prune(twins(root), LITTLE)
         if root.linked < root.size * LITTLE:  # or else the page is a list of links
@@ -2147,7 +2052,7 @@ class Selector:
 
     def looks_like_clutter(self, node: Node) -> bool:
         marks = node.marks
-        if is_side_note(node) or is_side_note(node.parent) or (not node.size and icon_sign(node, in_cell=True)):
+        if is_side_note(node) or is_side_note(node.parent) or (not node.size and icon_sign(node)):
             return False
         if marks & CLUTTER or (marks & LINKED_CLUTTER and node.linked):
             return True
@@ -2159,7 +2064,8 @@ class Selector:
         if node.get("aria-hidden") == "true" and node.size < LABEL_CHARS:
             return node.parent.tag != "aside" and not node.parent.marks & CALLOUT  # there it is the title
         if node.tag == "header":
-            return node.linked > max(LABEL_CHARS, node.prose) and node.parent.tag != "article"
+            heads_the_story = node.parent.tag == "article" and node.parent.prose > self.root.prose * THIRD
+            return node.linked > max(LABEL_CHARS, node.prose) and not heads_the_story
         if self.is_thread:  # forms and asides hold posts and their authors
             return "signature" in node.get("class")
         return is_beside_text(node)
@@ -2169,9 +2075,18 @@ class Selector:
             return False
         return not (node.holds & PRE or self.is_wrapper(node, HALF) or self.signs_a_post(node))
 
+    def is_comments(self, node: Node) -> bool:
+        """One run of paragraphs straight after the title is the post, whatever its name."""
+        if not node.holds & BLOCK or self.is_wrapper(node, 1):
+            return False
+        before = node.previous()
+        if before.holds & TITLE and before.prose < LINE_CHARS:
+            return len(paragraph_runs(node, Counter())) != 1
+        return True
+
     def drop_comments(self) -> None:
         """Comments that dwarf the rest make the page a thread, unless it says what else it is."""
-        comments = pick(self.root, COMMENTS, lambda node: node.holds & BLOCK and not self.is_wrapper(node, 1))
+        comments = pick(self.root, COMMENTS, self.is_comments)
         self.is_thread = not self.prune(comments, 0 if self.root.holds & STORY else FIFTH)
 
     def signs_a_post(self, node: Node) -> bool:
@@ -2206,7 +2121,7 @@ class Selector:
         return max(titles, key=lambda heading: heading.size, default=None)
 
     def find_story(self, *, is_titled: bool) -> None:
-        """If a run of paragraphs makes a story, drop its teasers and its byline."""
+        """If a run of paragraphs makes a story, drop the teasers around it."""
         root = self.root
         runs = paragraph_runs(root, Counter({root: 0}))
         core, size = runs.most_common(1)[0]
@@ -2217,8 +2132,6 @@ class Selector:
             return
         is_sure = says_so and size > LONG_STORY_CHARS
         self.prune(teasers_around(core), 0 if is_sure else HALF)
-        if self.statements.first(PUBLISHED_NAMES):  # then the reply's header gives it
-            drop(bylines(core))
         if says_so or is_titled:
             self.story = [each for each in core.lineage() if each.prose > root.prose * BULK]
 
@@ -2275,7 +2188,6 @@ class Selector:
 # Until a line is finished, our own markup stands between NULs, which libxml2 never yields, so that only the page's
 # text is escaped.
 BREAK = "\0<br>\0"
-EMPHASIZED = re.compile(r"\0(\*\*?|~~)\0(.*?)\0\1\0")
 RAISED_BEFORE_DIGIT = re.compile(r"\0([\^_])([^\0(]+)\0(?=\d)")  # 2^(3)4 is not 2^34
 FRACTION = re.compile(r"\0\^(\d+)\0[/⁄]\0\\_(\d+)\0")  # a superscript, a slash and a subscript
 LOOKS_INLINE = re.compile(
@@ -2336,21 +2248,6 @@ def fenced(code: str, language: str = "") -> str:
     return f"{fence}{language}\n{code}\n{fence}"
 
 
-def is_flanking(outer: str, inner: str) -> bool:
-    """CommonMark's condition for a mark between these characters to open or close emphasis."""
-    return inner.isalnum() or not (outer.isalnum() or outer == "\0")
-
-
-def settle_emphasis(match: Match) -> str:
-    """Where CommonMark would show the marks as text, drop them. Struck text needs them, and gets spaces instead."""
-    before = match.string[match.start() - 1 : match.start()]
-    after = match.string[match.end() : match.end() + 1]
-    mark, text = match.groups()
-    if is_flanking(before, text[:1]) and is_flanking(after, text[-1:]):
-        return match[0]
-    return f" {match[0]} " if mark == "~~" else text
-
-
 def escape_text(text: str) -> str:
     if "\\" not in text and "$" not in text:
         return escape_inline(text)
@@ -2366,7 +2263,7 @@ def finish_line(marked: str) -> str:
     marked = marked.replace("\0**\0\0**\0", "").replace("\0*\0\0*\0", "").replace("\0~~\0\0~~\0", "")
     if "\0^" in marked or "\0_" in marked:
         marked = RAISED_BEFORE_DIGIT.sub("\0\\1(\\2)\0", FRACTION.sub(r" \1/\2", marked))
-    pieces = EMPHASIZED.sub(settle_emphasis, marked).replace("!\0[", "\0\\![").split("\0")
+    pieces = marked.replace("!\0[", "\0\\![").split("\0")
     pieces[::2] = map(escape_text, pieces[::2])
     return "".join(pieces).strip()
 
@@ -2582,6 +2479,12 @@ def icon_label(cell: Node) -> str:
     return ""
 
 
+def drawn_text(cell: Node) -> str:
+    """What a cell shows that has no text. Even a nameless drawing tells it from an empty cell."""
+    name = literal(icon_label(cell)) or icon_sign(bundle(cell.children))
+    return name or ("(icon)" if cell.find("svg") else "")
+
+
 def term_of(node: Node) -> str:
     """The first line of a term or a row."""
     parts = node.parts()
@@ -2736,7 +2639,6 @@ IN_LINK = "["
 IN_ONE_ROW = "|"
 EMPHASIS = {"b": "**", "del": "~~", "em": "*", "i": "*", "s": "~~", "strike": "~~", "strong": "**"}
 ENCLOSED = {"option": " {} ", "q": "“{}”", "rt": "({})"}
-ICON_WRAPPERS = 5  # within so many lies the item, the button or the callout that an icon belongs to
 PERMALINK_MARKS = word_set("¶ # § 🔗 ↩ ↩︎ ↑ ^")
 READS_UNRAISED = re.compile(r"\W*|st|nd|rd|th|TM|\[.*\]")  # signs, ordinals and footnote marks
 
@@ -2752,8 +2654,6 @@ class Writer:
         self.term_level = 2  # of the terms in the list of definitions that we are in
         self.definition = Definition([], 0)
         self.headed_rows: set[Node] = set()
-        self.last_image = ""
-        self.icons: dict[str, int] = {}  # a number for each drawing that has no name
 
     def spend(self, characters: int) -> None:
         self.allowance -= characters
@@ -2938,16 +2838,7 @@ class Writer:
         for each in islice(node.lineage(), 3):  # with its row and its group of rows
             self.sheet.waiting += each.anchors
         text = self.line(node.children, "<br>")
-        return (text or self.drawing(node)).replace("|", "\\|")
-
-    def drawing(self, cell: Node) -> str:
-        """We cannot tell a nameless tick from a nameless cross, but can tell which cells are alike."""
-        if name := literal(icon_label(cell)) or icon_sign(bundle(cell.children), in_cell=True):
-            return name
-        shape = "".join(each.get("d") for each in cell.glance())
-        if not shape:
-            return ""
-        return f"(icon {self.icons.setdefault(shape, len(self.icons) + 1)})"
+        return (text or drawn_text(node)).replace("|", "\\|")
 
     def row(self, node: Node) -> None:
         """A row whose cells are written as blocks. Under a header, it defines its first line."""
@@ -2987,8 +2878,8 @@ class Writer:
             text = self.line_break(node, within) + self.inline(node.children, within)
             return text + self.line_break(node, within)
         text = self.inline(node.children, within)
-        if is_footnote(node) and not any(map(is_footnote, node.parts())):
-            return f" ({text.strip()})"  # it stands in the margin, or in a bubble
+        if node.marks & REMARK or (is_footnote(node) and not any(map(is_footnote, node.parts()))):
+            return f" ({text.strip()})"  # a style sheet sets it apart, or puts it in the margin
         return text
 
     def line_break(self, _node: Node, within: str) -> str:
@@ -3022,12 +2913,9 @@ class Writer:
             return alt
         if not is_described(node, alt):
             return ""
-        if alt == self.last_image and node.parent.tag == "noscript":  # a lazy image's stand-in
-            return ""
         url = self.source(node)
-        if not url:
+        if not url or node.parent.tag == "noscript":  # that one stands in for a lazy image beside it
             return ""
-        self.last_image = alt
         self.sheet.settle()
         label = escape_inline(alt.replace("[", "(").replace("]", ")"))
         return f"\0![{label}]({url})\0"
@@ -3044,18 +2932,10 @@ class Writer:
         return f" {linked(label, url)} {rest}"
 
     def icon(self, node: Node, within: str) -> str:
-        """A tick or a cross says whether an item holds, and a callout's icon may be its only title."""
-        around = list(islice(node.lineage(), 1, ICON_WRAPPERS))
-        if IN_LINK in within or any(each.marks & CONTROL for each in around):
-            return ""
-        has_own_box = not node.parent.size
-        if has_own_box and any(each.marks & CALLOUT for each in around):
-            return icon_label(node)
-        sign = icon_sign(node)
-        if not sign or not any(each.tag == "li" for each in around):
-            return ""
-        is_bullet = sign == "✓" and has_own_box
-        return "" if is_bullet else f" {sign} "
+        """In a list, a tick or a cross says whether an item holds."""
+        is_button = IN_LINK in within or node.parent.marks & CONTROL
+        sign = "" if is_button else icon_sign(node)
+        return f" {sign} " if sign and node.is_within("li") else ""
 
     def checkbox(self, node: Node, _within: str) -> str:
         if node.get("type") != "checkbox" or any(map(is_footnote, node.following()[:1])):  # it opens the note
@@ -3145,7 +3025,6 @@ class Conversion:
 
     markdown: str
     facts: Facts
-    has_text: bool  # before the main content was selected
     hidden_chars: int  # the size of the text that the page hides
     refresh: str  # the URL to which a <meta refresh> sends the reader at once
     anchors: Mapping[str, int] = field(default_factory=dict)  # the line on which the element with each id begins
@@ -3154,7 +3033,7 @@ class Conversion:
 
 
 # The elements that may say something about the page, or about other elements.
-TELLING_TAGS = STATING_TAGS | {"meta", "source"}
+TELLING_TAGS = STATING_TAGS | {"meta"}
 TELLING_ATTRIBUTES = word_set("aria-controls itemprop rel role").union(TEX_ATTRIBUTES)
 
 
@@ -3169,8 +3048,6 @@ def telling_nodes(nodes: list[Node]) -> list[Node]:
 
 def connect(telling: list[Node], ids: NodesById) -> None:
     """Follow what elements say about each other."""
-    for part in filter(is_streamed, ids.values()):
-        place_streamed(part, ids)
     for node in telling:
         relate(node, ids)
     accepted = [node for node in telling if "acceptedAnswer" in node.get("itemprop")]
@@ -3190,7 +3067,6 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
     unseen = UNSEEN if full_page else UNSEEN | FIELDS_AND_DRAWINGS
     with parsed(source, unseen) as nodes:
         root = nodes[0]
-        has_text = root.size > 0 or source != html
         telling = telling_nodes(nodes)
         statements = Statements(telling)
         base = absolute(url, statements.first("<base>")) or url
@@ -3213,7 +3089,6 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
     return Conversion(
         markdown=markdown,
         facts=replace(statements.facts(), next_page=statements.next_page(base, root)),
-        has_text=has_text,
         hidden_chars=hidden_chars,
         refresh="" if refresh == url else refresh,
         anchors=anchors,
@@ -4176,10 +4051,8 @@ def context_of(match: Part) -> Part:
     elif entry and entry.start == start:
         end = entry.end
     elif document.is_preformatted(match.end + AFTER_CHARS):  # where a sentence runs over several lines
-        around = Part(document, max(0, match.start - CONTEXT_CHARS), match.end + CONTEXT_CHARS)
-        gaps = [gap.end() for gap in BLANK_LINES.finditer(document.text, around.start, around.end)]
-        start = max((gap for gap in gaps if gap <= start), default=start)
-        end = min((gap for gap in gaps if gap > match.end + AFTER_CHARS), default=min(around.end, len(document.text)))
+        gap = BLANK_LINES.search(document.text, match.end + AFTER_CHARS, match.end + CONTEXT_CHARS)
+        end = gap.end() if gap else min(match.end + CONTEXT_CHARS, len(document.text))
     else:
         end = document.line_at(match.end + AFTER_CHARS).end
     if match.start - start > CONTEXT_CHARS:
@@ -4515,7 +4388,7 @@ def require_content(page: Page, leniency: int = 1) -> Page:
         return page
     text = without_links(page.document.text).strip()
     if not re.search(r"\w", text):
-        raise Failure("the page is blank, or a script fills it in")
+        raise Failure("the page is blank, or a script may fill it in; full_page=true shows any navigation")
     if stand_in := stand_in_for(page, text, leniency):
         raise Failure(f"the site gave {stand_in.name} instead of the content")
     return page
@@ -4564,8 +4437,6 @@ def html_page(download: Download) -> Page:
     document = document_of(conversion)
     if conversion.refresh:
         return download.page(document, conversion.facts, refresh=conversion.refresh)
-    if conversion.has_text and not document.text and not download.full_page:
-        raise Failure("the page has no content, so a script may fill it in; full_page=true shows its navigation")
     page = require_content(download.page(document, conversion.facts, warning=require_legible(download, document)))
     doubt = require_no_wall(html, without_links(document.text[:SUSPECT_CHARS]), conversion.hidden_chars)
     return replace(page, omitted=conversion.omitted, doubt=doubt, html=None if download.full_page else download)
@@ -4779,7 +4650,8 @@ ENTRY_LINKS = (
     "guid[not(@isPermaLink='false')][starts-with(normalize-space(), 'http')]",
 )
 ENCLOSURE = "enclosure/@url | *[@rel='enclosure']/@href"
-SURROGATE_REFERENCES = re.compile(r"(?:&#(?:5[5-7]\d{3}|x[dD][89a-fA-F][0-9a-fA-F]{2});)+")
+# Feeds write an emoji as two halves of a UTF-16 pair, which XML forbids and libxml2 turns into broken text.
+SURROGATE_REFERENCE = re.compile(r"&#(?:5529[6-9]|55[3-9]\d\d|5[67]\d{3}|x[dD][89a-fA-F][0-9a-fA-F]{2});")
 MAX_FEED_ENTRIES = 5_000  # each is a conversion of its own
 
 
@@ -4966,15 +4838,9 @@ def feed_entry(entry: Any, url: str) -> str:
     return join_filled("\n\n", heading, about, nested(body))
 
 
-def joined_surrogates(references: Match) -> str:
-    """XML forbids the halves of a UTF-16 pair, but feeds write emoji that way."""
-    halves = (chr(int(code.replace("x", "0x"), 0)) for code in re.findall(r"\w+", references[0]))
-    return "".join(halves).encode("utf-16", "surrogatepass").decode("utf-16", "ignore")
-
-
 def feed_page(download: Download) -> Page:
     parser = etree.XMLParser(encoding="utf-8", recover=True, resolve_entities=False, huge_tree=True)
-    xml = SURROGATE_REFERENCES.sub(joined_surrogates, download.text().lstrip())
+    xml = SURROGATE_REFERENCE.sub("", download.text().lstrip())
     root = etree.fromstring(xml.encode(), parser)
     entries: Any = [] if root is None else root.xpath(FEED_ENTRIES)
     if not entries:
@@ -5002,6 +4868,7 @@ def nested(markdown: str) -> str:
 # --- Choosing one ---
 
 Converter = Callable[[Download], Page]
+MARKUP_EFFORT = 8  # a byte of a feed, a notebook or Markdown may cost as much as this many of plain text
 DOCUMENT_START = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
 # Shown unaltered with full_page.
 RENDERED_FORMATS: dict[str, Converter] = {
@@ -5029,12 +4896,14 @@ def converter_for(download: Download) -> Converter:
 
 
 def effort(download: Download, converter: Converter) -> float:
-    """What a conversion may cost, in bytes of text that would take as long."""
+    """What a conversion may cost, in bytes of plain text that would take as long."""
     if converter in (pdf_page, office_page):
         return math.inf  # their libraries have no bound on time or memory
+    if converter is text_page:
+        return len(download.body)
     if converter is html_page:  # most bytes of a large page are scripts, which cost little
         return len(download.body) / 5 + 50 * download.body.count(b"<")
-    return len(download.body)
+    return MARKUP_EFFORT * len(download.body)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -5045,12 +4914,14 @@ def effort(download: Download, converter: Converter) -> float:
 
 MAX_CACHE_BYTES = 64_000_000
 MAX_REST_SECONDS = 86_400
+SILENCES_ALLOWED = 3
 SMALL_BYTES = 500_000  # up to here a conversion is over before those that wait for it would notice
 LARGE_BYTES = 2_000_000  # and up to here before anyone would want to stop it
 QUICK_VIEW_CHARS = 30_000  # any view of a shorter page takes too little time to be worth a thread
 WORKER_IDLE_SECONDS = 20
 WORKER_BYTES = 1_000_000_000  # the memory that a worker may take, or 40 times the largest download if that is more
 
+Work = Callable[[], Awaitable[T]]
 Progress = Callable[[str], Awaitable[None]]
 
 
@@ -5059,11 +4930,11 @@ async def no_progress(_message: str) -> None:
 
 
 @contextmanager
-def deadline(limit_seconds: float) -> Iterator[None]:
+def deadline(limit_seconds: float, party: str = "") -> Iterator[None]:
     with anyio.move_on_after(limit_seconds) as scope:
         yield
     if scope.cancelled_caught:
-        raise Failure(f"no answer within {limit_seconds:g} s")
+        raise Failure(f"no answer {party}within {limit_seconds:g} s")
 
 
 async def outcome_of(work: Awaitable[T]) -> T | Failure:
@@ -5083,7 +4954,7 @@ async def first_to_succeed(
     *,
     wanted: int,
     patience: Callable[[K], float] = lambda _: MAX_CALL_SECONDS,
-    limit_seconds: float = math.inf,
+    end: float = math.inf,  # by anyio's clock
     progress: Progress = no_progress,
 ) -> dict[K, T | Failure]:
     """Try the items in order, `wanted` at a time, until that many have succeeded or failed conclusively.
@@ -5109,12 +4980,12 @@ async def first_to_succeed(
             group.cancel_scope.cancel()
 
     async with anyio.create_task_group() as group:
-        group.cancel_scope.deadline = anyio.current_time() + limit_seconds
+        group.cancel_scope.deadline = end
         while waiting:
             await turns.acquire()
             if group.cancel_scope.cancel_called:
                 break
-            outcomes[waiting[0]] = Unfinished("the site is too slow")
+            outcomes[waiting[0]] = Unfinished("reading it was not finished in time")
             group.start_soon(run, waiting.pop(0))
     return outcomes
 
@@ -5131,12 +5002,12 @@ class Job(Generic[T]):
     It is stopped through an anyio scope, because httpcore strands connections when asyncio cancels it.
     """
 
-    def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
+    def __init__(self, work: Work[T]) -> None:
         self.scope = anyio.CancelScope()
         self.task = asyncio.create_task(self.run(work))
         self.waiters = 0
 
-    async def run(self, work: Callable[[], Awaitable[T]]) -> T | Failure:
+    async def run(self, work: Work[T]) -> T | Failure:
         with self.scope:
             return await outcome_of(work())
         return Failure("cancelled")
@@ -5198,6 +5069,29 @@ class Rests:
             raise kind(f"not asked for another {left:,} s after this: {cause}")
 
 
+class Silences:
+    """The one rule for readers and instances: what has stayed silent a few times in a row loses its head start."""
+
+    def __init__(self) -> None:
+        self.in_a_row: Counter[str] = Counter()
+
+    def head_start(self, name: str, seconds: float) -> float:
+        return seconds if self.in_a_row[name] < SILENCES_ALLOWED else 0
+
+    async def watch(self, name: str, seconds: float, work: Work[T]) -> T:
+        """Ask a service. Even if another overtakes it, it has its seconds, so that an answer wins its place back."""
+
+        def note_outcome() -> None:
+            self.in_a_row[name] = 0 if job.task.done() else self.in_a_row[name] + 1
+
+        job = Job(work)
+        due = asyncio.get_running_loop().call_later(seconds, note_outcome)
+        try:
+            return await job.result()
+        finally:
+            job.scope.deadline = due.when()
+
+
 class Cache:
     """Keeps results, but not failures or what is given no size, and lets identical calls in flight share one job."""
 
@@ -5206,7 +5100,7 @@ class Cache:
         self.store = Store(config.clock, MAX_CACHE_BYTES)
         self.jobs: dict[Hashable, Job[Any]] = {}
 
-    async def get(self, key: Hashable, work: Callable[[], Awaitable[T]], size: Callable[[T], int]) -> T:
+    async def get(self, key: Hashable, work: Work[T], size: Callable[[T], int]) -> T:
         async def work_and_keep() -> T:
             value = await work()
             if self.lifetime and (taken := size(value)):
@@ -5227,15 +5121,15 @@ class Cache:
                 self.jobs.pop(key).scope.cancel()
 
 
-# A worker loads this very file. multiprocessing would run the importer's main script again in it.
-WORKER_PROGRAM = """
-import importlib.machinery, importlib.util, sys
-file, memory, *sys.path[:] = sys.argv[1:]
+# This loads this very file and calls one of its functions. multiprocessing would run the importer's main script again.
+OWN_PROGRAM = """
+import importlib.machinery, importlib.util, json, sys
+file, sys.path[:], function, arguments = json.loads(sys.argv[1])
 loader = importlib.machinery.SourceFileLoader("searxng_mcp", file)
 spec = importlib.util.spec_from_loader(loader.name, loader)
 module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
 loader.exec_module(module)
-module.serve_conversions(int(memory))
+getattr(module, function)(*arguments)
 """
 TOO_COSTLY = "converting it took too much memory, or crashed; look for another copy"
 
@@ -5268,9 +5162,11 @@ def serve_conversions(most_bytes: int) -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
+    requests = os.fdopen(os.dup(0), "rb")  # on Windows, a read that waits on stdin can hang the loading of a DLL
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
         while True:
-            threading.Thread(target=convert, args=[Unpickler(sys.stdin.buffer).load()]).start()
+            threading.Thread(target=convert, args=[Unpickler(requests).load()]).start()
     finally:
         os._exit(0)
 
@@ -5294,11 +5190,22 @@ class Child(subprocess.Popen[bytes]):
 
     def stop(self) -> None:
         self.terminate()
-        threading.Thread(target=self.reap, daemon=True).start()  # freeing a gigabyte takes a while
+        self.release()
+
+    def release(self) -> None:
+        """Close its stdin, and leave it to end in its own time."""
+        with suppress(OSError):
+            self.stdin.close()
+        threading.Thread(target=self.reap, daemon=True).start()
 
     def reap(self) -> None:
         with suppress(OSError), self:  # which closes the pipes, and waits
             pass
+
+
+def own_process(function: str, *arguments: Json, **options: Any) -> Child:
+    call = json.dumps([__file__, sys.path, function, arguments], default=str)
+    return Child(sys.executable, "-P", "-c", OWN_PROGRAM, call, **options)
 
 
 class Workers:
@@ -5308,23 +5215,18 @@ class Workers:
         self.memory = max(WORKER_BYTES, 40 * config.max_bytes)
         self.threads = anyio.CapacityLimiter(32)
         # lxml gives up the GIL at every tag, so two pages side by side take twice as long as one after the other.
-        self.small_pages = ThreadPoolExecutor(1)
-        self.middling_pages = ThreadPoolExecutor(1)
+        self.small_pages = anyio.CapacityLimiter(1)
+        self.middling_pages = anyio.CapacityLimiter(1)
         cores = min(os.cpu_count() or 1, 8)
         self.large_pages = asyncio.Semaphore(cores)  # with more at once, each would only finish later
         self.unbounded = asyncio.Semaphore(cores + 2)  # so that a slow file or two don't block the rest
         self.idle: list[Child] = []
         self.retirement: asyncio.TimerHandle | None = None
 
-    async def convert(self, download: Download, converter: Converter | None = None) -> Page:
-        """The one way from bytes to a page."""
-        converter = converter or converter_for(download)
-        return await self.run(partial(converter, download), effort(download, converter))
-
     async def run(self, work: Callable[[], Page], size: float) -> Page:
         if size <= LARGE_BYTES:
             queue = self.small_pages if size < SMALL_BYTES else self.middling_pages
-            return await asyncio.wrap_future(queue.submit(work))
+            return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=queue)
         async with self.unbounded if math.isinf(size) else self.large_pages:
             outcome = await self.in_process(work)
         if isinstance(outcome, Failure):
@@ -5356,8 +5258,7 @@ class Workers:
             if worker.poll() is None:
                 return worker
             worker.stop()
-        arguments = map(str, [__file__, self.memory, *sys.path])
-        return Child(sys.executable, "-P", "-c", WORKER_PROGRAM, *arguments)
+        return own_process("serve_conversions", self.memory)
 
     def retire(self) -> None:
         while self.idle:
@@ -5385,6 +5286,7 @@ NO_CONNECTION = (httpcore.ConnectError, httpcore.ConnectTimeout, httpcore.ProxyE
 CONNECTION_CLOSED = (httpcore.RemoteProtocolError, httpcore.ReadError, httpcore.WriteError)
 TRANSPORT_ERRORS = (*NO_CONNECTION, httpcore.NetworkError, httpcore.ProtocolError, OSError, EOFError, zlib.error)
 
+Headers = Mapping[str, str]
 parse_network = lru_cache(partial(ip_network, strict=False))
 
 
@@ -5412,7 +5314,7 @@ def is_loopback(host: str) -> bool:
     return host == "localhost" or in_networks(host, ("127.0.0.0/8", "::1"))
 
 
-def bypasses_proxy(url: httpx.URL, no_proxy: str) -> bool:
+def bypasses_proxy(url: URL, no_proxy: str) -> bool:
     entries = re.findall(r"[^\s,]+", re.sub(r"[\[\]]", "", no_proxy))
     endings = tuple(f".{entry.lstrip('*.')}" for entry in entries)
     port = url.port or (443 if url.scheme == "https" else 80)
@@ -5421,16 +5323,16 @@ def bypasses_proxy(url: httpx.URL, no_proxy: str) -> bool:
     return is_listed or "*" in entries or in_networks(url.host, entries)
 
 
-def without_login(url: httpx.URL | str) -> str:
+def without_login(url: URL | str) -> str:
     """A URL without its user name and password, even one that holds a bare slash."""
     return re.sub(r"^((?:[^/]*//)?+)(?:[^/?#]*@|[^/?#:\[]*:(?!\d+[/?#]).*@)", r"\1", str(url))
 
 
-def without_tracking(url: httpx.URL | str) -> str:
+def without_tracking(url: URL | str) -> str:
     return TRACKING.sub("", str(url)).rstrip("?&")
 
 
-def page_url(text: str) -> httpx.URL:
+def page_url(text: str) -> URL:
     """A URL as a model or a redirect gave it, without its fragment."""
     text = re.sub(r"[\t\r\n\ud800-\udfff]", "", text).strip(" <\"'`").removesuffix(">")
     if len(text) > MAX_URL_CHARS:
@@ -5446,7 +5348,7 @@ def page_url(text: str) -> httpx.URL:
 
 @dataclass(frozen=True)
 class Response:
-    url: httpx.URL
+    url: URL
     status: int
     headers: httpx.Headers
     body: bytes = b""
@@ -5472,6 +5374,12 @@ class Response:
             if date := parsedate_tz(wait):
                 return mktime_tz(date) - time.time()
         return number(wait, int(default))
+
+
+def require_ok(response: Response) -> Response:
+    if response.status != 200:
+        raise Failure(response.status_line)
+    return response
 
 
 @contextmanager
@@ -5558,7 +5466,7 @@ class Route:
     """How requests travel. Each route has its pool of connections."""
 
     scheme: str
-    proxy: httpx.URL | None
+    proxy: URL | None
     is_trusted: bool
     keeps_alive: bool = True
 
@@ -5570,6 +5478,7 @@ class Web:
         self.config = config
         self.guard = Guard(config)
         self.rests = Rests(config.clock)
+        self.silences = Silences()
         self.turns: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
         self.pools: dict[Route, httpcore.AsyncConnectionPool] = {}
         # Pages share one limit and each service has its own, so that one that hangs cannot starve the rest.
@@ -5584,17 +5493,17 @@ class Web:
         except OSError:
             raise Failure("SSL_CERT_FILE or REQUESTS_CA_BUNDLE must name a file of PEM certificates") from None
 
-    def turn(self, reader: str, url: httpx.URL) -> asyncio.Semaphore:
+    def turn(self, reader: str, url: URL) -> asyncio.Semaphore:
         """Limits one reader's work on one host, so that a host that hangs holds up no other."""
         return self.turns.setdefault((reader, url.netloc), asyncio.Semaphore(READS_PER_HOST))
 
-    def route(self, url: httpx.URL, *, trusted: bool) -> Route:
+    def route(self, url: URL, *, trusted: bool) -> Route:
         proxy = self.config.https_proxy if url.scheme == "https" else self.config.http_proxy
         if proxy and ((trusted and is_loopback(url.host)) or bypasses_proxy(url, self.config.no_proxy)):
             proxy = None
         return Route(url.scheme, proxy, trusted)
 
-    def proxy(self, url: httpx.URL) -> httpcore.Proxy:
+    def proxy(self, url: URL) -> httpcore.Proxy:
         login = (url.username.encode(), url.password.encode()) if url.userinfo else None
         return httpcore.Proxy(without_login(url), login, ssl_context=self.tls if url.scheme == "https" else None)
 
@@ -5610,7 +5519,7 @@ class Web:
             )
         return self.pools[route]
 
-    def request(self, url: httpx.URL, extra: Mapping[str, str], body: bytes | None) -> httpcore.Request:
+    def request(self, url: URL, extra: Headers, body: bytes | None) -> httpcore.Request:
         headers = {
             "host": url.netloc.decode(),
             "accept": "*/*",
@@ -5638,7 +5547,7 @@ class Web:
         except CONNECTION_CLOSED:  # a server may close a kept connection just as it is used again
             return await self.pool(replace(route, keeps_alive=False)).handle_async_request(request)
 
-    async def receive(self, url: httpx.URL, reply: httpcore.Response, *, is_page: bool) -> Response:
+    async def receive(self, url: URL, reply: httpcore.Response, *, is_page: bool) -> Response:
         response = Response(url, reply.status, httpx.Headers(reply.headers))
         if 300 <= reply.status < 400:
             return response
@@ -5658,9 +5567,7 @@ class Web:
             require_within(len(body), self.config.max_bytes)
         return replace(response, body=body)
 
-    async def send(
-        self, url: httpx.URL, headers: Mapping[str, str], body: bytes | None = None, *, trusted: bool = True
-    ) -> Response:
+    async def send(self, url: URL, headers: Headers, body: bytes | None = None, *, trusted: bool = True) -> Response:
         """One request. Only a service that the settings name is trusted to be at any address."""
         route = self.route(url, trusted=trusted)
         place = url.netloc.decode()
@@ -5680,16 +5587,16 @@ class Web:
             raise Failure(f"the reply from {place} broke off or was malformed; try again") from None
 
     async def aclose(self) -> None:
-        for pool in self.pools.values():
+        for pool in list(self.pools.values()):
             await pool.aclose()
 
 
 class Chain:
     """The requests that lead to one page. They share their cookies, and one count of redirects of any kind."""
 
-    def __init__(self, web: Web, url: httpx.URL | str, headers: Mapping[str, str], *, trusted: bool) -> None:
+    def __init__(self, web: Web, url: URL | str, headers: Headers, *, trusted: bool) -> None:
         self.web = web
-        self.first = self.url = httpx.URL(url)
+        self.first = self.url = URL(url)
         self.headers = headers
         self.is_trusted = trusted
         self.cookies: httpx.Cookies | None = None
@@ -5900,7 +5807,7 @@ def parse_hit(result: Json) -> Hit:
     snippet = plain(result.get("content")) or pairs_text(pairs.items())
     return Hit(
         title=clip(plain(result.get("title")), 150),
-        url=result_url(result.get("url")),
+        url=without_tracking(result_url(result.get("url"))),
         snippet=clip(snippet, 500),
         engines=tuple(clip(plain(name), 40) for name in engines),
         score=round(score, 2) if has_score else None,
@@ -6102,6 +6009,8 @@ def scrape_results(html: bytes) -> Json:
 
 # --- What an instance offers ---
 
+PROVEN_SPARES = ("bing", "yahoo", "mwmbl")  # they have answered addresses that all the default engines had blocked
+
 
 @dataclass(frozen=True)
 class Engine:
@@ -6143,6 +6052,16 @@ class Catalog:
             for engine in self.engines
             if engine.name in names or (engine.is_enabled and not categories.isdisjoint(engine.categories))
         ]
+
+    def spare_engines(self, request: SearchRequest, results: Results) -> str:
+        """A few web engines that are off by default, where a search has no hits and one of its web engines failed."""
+        web_engines = [engine for engine in self.engines if engine.has_pages and "general" in engine.categories]
+        if results.hits or not any(engine.name in results.failed for engine in web_engines):
+            return ""
+        usable = (engine for engine in web_engines if not engine.is_enabled and not lacking_feature(engine, request))
+        names = [engine.name for engine in usable if engine.name not in results.failed]
+        names.sort(key=PROVEN_SPARES.__contains__, reverse=True)
+        return ",".join(names[:3])
 
 
 def parse_catalog(about: Json) -> Catalog:
@@ -6199,9 +6118,11 @@ def judged(results: Results, request: SearchRequest, catalog: Catalog) -> Result
     """The results that are wanted, with what their engines' limits mean for them."""
     chosen = catalog.chosen(request)
     asked = [engine for engine in chosen if not lacking_feature(engine, request)]
-    notes = list(skipping_notes(chosen, request))
+    notes = [*results.notes, *skipping_notes(chosen, request)]
+    if spares := not results.notes and catalog.spare_engines(request, results):
+        notes.append(f"Other engines may work: engines={spares}.")
     if is_outage(results, asked):
-        advice = " ".join([*notes, "Try again later, or other engines"])
+        advice = " ".join([*notes, "Try again later"])
         raise Failure(f"no results, and these engines failed: {results.failures()}. {advice}")
     sites = SITE_OPERATOR.findall(PHRASE.sub("", request.query))
     on_site = [hit for hit in results.hits if is_wanted(hit, sites)]
@@ -6245,7 +6166,7 @@ def search_form(request: SearchRequest) -> dict[str, str]:
 class Instance:
     """One SearXNG."""
 
-    def __init__(self, url: httpx.URL, headers: Mapping[str, str], web: Web, cache: Cache) -> None:
+    def __init__(self, url: URL, headers: Headers, web: Web, cache: Cache) -> None:
         self.url = url
         self.name = without_login(url)
         self.headers = {"Accept": "application/json, text/html", **headers}  # the limiter insists on text/html
@@ -6292,7 +6213,7 @@ class Instance:
     async def send(self, form: dict[str, str]) -> Response:
         encoded = urlencode(form)
         if len(encoded) < MAX_GET_BYTES:
-            url = httpx.URL(f"{self.url}search?{encoded}")
+            url = URL(f"{self.url}search?{encoded}")
             return await self.web.send(url, self.headers)
         headers = self.headers | {"Content-Type": "application/x-www-form-urlencoded"}
         return await self.web.send(self.url.join("search"), headers, encoded.encode())
@@ -6319,39 +6240,89 @@ class Instance:
 # --- The embedded instance ---
 
 SOURCE_SECONDS = 7 * 86_400  # engines change, and a copy that is weeks old gets blocked
+RENEWAL_PAUSE_SECONDS = 6 * 3_600  # between two attempts to renew a stale copy
 OLD_COPY_SECONDS = 30 * 86_400  # after which no process still runs from it
 START_SECONDS = 35  # that a search waits for a start, which goes on without it
+PIP_INSTALL = "pip install --quiet --compile-bytecode --python env --requirement requirements.txt"
+TESTED_COMMIT = "9fea41204fdfa7a5cfa15b0ebd12904c520478ce"  # it runs if the head of SearXNG's repository doesn't
 # What uv and SearXNG need of our environment. None of our own settings is among it.
 INHERITED = re.compile(
     r"PATH|HOME|LANG|TE?MP(?:DIR)?|SYSTEMROOT|USERPROFILE|(?:LOCAL)?APPDATA|(?:LC|XDG|UV|SSL_CERT)_\w+|\w+_PROXY", re.I
 )
-# Runs in SearXNG's folder, with its dependencies. It says its port and then nothing, as SearXNG's log holds queries.
+ROUTING_VARIABLE = re.compile(r"\w+_PROXY|SSL_CERT_\w+", re.I)  # processes share an instance only if these are equal
+# This runs in SearXNG's folder, with its dependencies. It says its port and then nothing, as SearXNG's log has queries.
 SEARXNG_PROGRAM = """
-import atexit, os, shutil, signal, sys, tempfile, threading, types
+import atexit, contextlib, hmac, os, shutil, signal, sys, tempfile, threading, time, types
+
+KEY, IDLE_SECONDS = os.environ.pop("SHARING_KEY"), float(sys.argv[1])
+BURST, LONGEST_WAIT = 4, 15  # so many searches go out at once, and then one a second
+last_use = next_turn = -1e9
+turns = threading.Lock()
 
 def leave(*_):
     shutil.rmtree(tempfile.tempdir, ignore_errors=True)
     os._exit(0)
 
+def leave_when_unused(pipe):
+    os.read(pipe, 1)  # it returns when the process that started us has let go
+    while (seconds := last_use + IDLE_SECONDS - time.monotonic()) > 0:
+        time.sleep(seconds)
+    leave()
+
+def take_turn():
+    global next_turn
+    with turns:
+        turn = max(next_turn, time.monotonic() - BURST + 1)
+        wait = turn - time.monotonic()
+        if wait > LONGEST_WAIT:
+            return False
+        next_turn = turn + 1
+    time.sleep(max(wait, 0))
+    return True
+
+def gate(environ, respond):
+    global last_use
+    last_use = time.monotonic()
+    request = Request(environ)
+    if request.path == "/proof":
+        return Response(hmac.digest(KEY.encode(), request.query_string, "sha256"))(environ, respond)
+    if not hmac.compare_digest(request.headers.get("Sharing-Key", "").encode(), KEY.encode()):
+        return Response(status=401)(environ, respond)
+    if request.path == "/search" and not take_turn():
+        return Response('{"error": "too many searches are waiting; send one a second"}', 400)(environ, respond)
+    last_use = time.monotonic()
+    return app(environ, respond)
+
 tempfile.tempdir = tempfile.mkdtemp(prefix="searxng-mcp-")  # its databases have fixed names
 atexit.register(leave)
 signal.signal(signal.SIGTERM, leave)
-threading.Thread(target=lambda: leave(os.read(0, 1)), daemon=True).start()  # when our end of the pipe closes
+threading.Thread(target=leave_when_unused, args=[os.dup(0)], daemon=True).start()
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # on Windows, a read that waits on stdin can hang the loading of a DLL
 version = sys.modules["searx.version_frozen"] = types.ModuleType("version")  # or it would run git
 version.VERSION_STRING = version.VERSION_TAG = version.DOCKER_TAG = version.GIT_BRANCH = "embedded"
 version.GIT_URL = "https://github.com/searxng/searxng"
 if os.name == "nt":
     sys.modules["pwd"] = types.ModuleType("pwd")
 import searx
-searx.settings["search"]["formats"] = ["html", "json"]
+with contextlib.suppress(Exception):  # if its settings have changed their shape, we read its HTML page
+    searx.settings["search"]["formats"] = ["html", "json"]
+with contextlib.suppress(Exception):  # this plugin downloads its rules at the start, and dies if that fails
+    del searx.settings["plugins"]["searx.plugins.tracker_url_remover.SXNGPlugin"]
 from searx.webapp import app
-from werkzeug.serving import make_server
-server = make_server("127.0.0.1", 0, app, threaded=True)
+from werkzeug import Request, Response, serving
+if app.test_client().get("/search?q=avg+1+2").status_code != 200:  # it answers this without an engine
+    sys.exit("its searches fail")
+server = serving.make_server("127.0.0.1", 0, gate, threaded=True)
+last_use = time.monotonic()
 os.write(1, b"\\nport %d\\n" % server.port)
 for stream in (1, 2):
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 server.serve_forever()
 """
+
+
+def digest_of(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
 
 def unpack_source(archive: bytes, folder: Path) -> None:
@@ -6372,7 +6343,7 @@ def unpack_source(archive: bytes, folder: Path) -> None:
 
 
 def announced_port(child: Child) -> int:
-    """The port of a SearXNG that has started. If it ends instead, its last words are the cause."""
+    """The port of a SearXNG that has started. If it ends instead, the end of its output is the cause."""
     said = []
     with suppress(ValueError):  # we have closed the pipe
         for line in child.stdout:
@@ -6380,136 +6351,201 @@ def announced_port(child: Child) -> int:
                 return int(port[1])
             said.append(line.decode(errors="replace"))
     cause = one_line(re.sub(r"(?m)^(?:Traceback|  File |    (?!cause)).*", "", "".join(said)))
-    raise Failure(f"it did not start ({cause[-300:]}); check the network, and SEARXNG_SETTINGS_PATH if it is set")
+    raise Failure(f"it did not start ({cause[-300:]}); check SEARXNG_SETTINGS_PATH if it is set")
+
+
+def age_seconds(path: Path) -> float:
+    with suppress(OSError):
+        return time.time() - path.stat().st_mtime
+    return math.inf
+
+
+@asynccontextmanager
+async def locked(file: Path) -> AsyncIterator[None]:
+    """One process at a time. SQLite's lock works on every system, and ends with the process that holds it."""
+    import sqlite3
+
+    file.touch()  # which fails if the folder is read-only
+    with closing(sqlite3.connect(file, timeout=0)) as database:
+        while True:
+            with suppress(sqlite3.OperationalError):
+                database.execute("BEGIN IMMEDIATE")
+                break
+            await anyio.sleep(0.05)
+        yield
 
 
 class Embedded(Instance):
-    """A private SearXNG in a child process, run from a copy of its source in the user's cache."""
+    """A private SearXNG, run from a copy of its source in the user's cache, and shared among that user's processes."""
 
     def __init__(self, web: Web, cache: Cache) -> None:
         super().__init__(EMBEDDED, {}, web, cache)
-        self.config = web.config
+        self.config = config = web.config
+        # SearXNG's pinned wheels lag behind new Pythons.
+        self.python = sys.executable if sys.version_info < (3, 15) else "3.14"
+        self.home = Path(config.cache_home, "searxng-mcp", digest_of(config.source)).expanduser().absolute()
+        self.environ = {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name)}
         self.child: Child | None = None
         self.job: Job[None] | None = None
-        self.tried_at = math.inf
+        self.failed_at = -math.inf
+
+    async def search(self, request: SearchRequest, limit_seconds: float) -> Results:
+        with deadline(START_SECONDS, "from its install, which goes on, "):
+            await self.start().result()
+        return await super().search(request, limit_seconds)
+
+    async def ask(self, request: SearchRequest) -> Results:
+        """Nobody has chosen its engines, so where they give nothing, a few others are tried."""
+        results = await super().ask(request)
+        spares = (await self.catalog()).spare_engines(request, results)
+        if not spares or request.engines:
+            return results
+        second = await super().ask(replace(request, engines=spares, categories=""))
+        note = f"The default engines gave nothing, so these were asked: {spares}."
+        return Results(second.hits, results.extras + second.extras, {**results.failed, **second.failed}, (note,))
 
     def start(self) -> Job[None]:
-        if not self.job or (self.job.task.done() and self.is_due()):
-            self.job = Job(self.launch_best_copy)
-            self.job.task.add_done_callback(self.note_time)
+        """Searches that come together wait for one start, and those just after a failed one get its error."""
+        if not self.job or (self.job.task.done() and self.config.clock() > self.failed_at + 5):
+            self.job = Job(self.attach_or_launch)
         return self.job
-
-    def note_time(self, _task: object) -> None:
-        self.tried_at = self.config.clock()
-
-    def is_due(self) -> bool:
-        """Whether to start again: it has died, failed a while ago, or run for so long that its source is stale."""
-        age = self.config.clock() - self.tried_at
-        if self.child:
-            return self.child.poll() is not None or age > SOURCE_SECONDS
-        return age > 5
-
-    def stop_child(self) -> None:
-        if self.child:
-            self.child.stop()
-        self.child = None
 
     async def aclose(self) -> None:
         if self.job:
             self.job.scope.cancel()
             await self.job.task
-        self.stop_child()
+        self.let_go()
 
-    async def search(self, request: SearchRequest, limit_seconds: float) -> Results:
-        job = await self.started()
-        with suppress(Unreachable):
-            return await super().search(request, limit_seconds)
-        if job is self.job:  # it has only just died
-            self.job = None
-        await self.started()
-        return await super().search(request, limit_seconds)
+    def let_go(self) -> None:
+        """The instance that we started leaves once nobody has used it for a while."""
+        if self.child:
+            self.child.release()
+        self.child = None
 
-    async def started(self) -> Job[None]:
-        job = self.start()
-        with anyio.move_on_after(START_SECONDS):
-            await job.result()
-            return job
-        raise Failure("it is still being installed; search again in a moment")
+    def newest_copy(self) -> Path | None:
+        marks = sorted(self.home.glob("*/works"), key=age_seconds)
+        return marks[0].parent if marks else None
 
-    async def launch_best_copy(self) -> None:
-        """A recent copy, or else a new one, or else the last that worked."""
-        uv = shutil.which("uv") or shutil.which(os.environ.get("UV", "uv"))  # uvx says where it is
-        if not uv:
-            raise Failure("it is run with uv, which is not on the PATH; install uv, or set SEARXNG_URL")
-        source_id = hashlib.sha256(self.config.source.encode()).hexdigest()[:12]
-        home = Path(self.config.cache_home, "searxng-mcp", source_id).expanduser()
-        last_good = max(home.glob("*/works"), key=os.path.getmtime, default=None)
-        if last_good and last_good.stat().st_mtime > time.time() - SOURCE_SECONDS:
-            with suppress(Failure):
-                return await self.launch(uv, last_good.parent)
+    async def attach_or_launch(self) -> None:
+        """A stale copy runs at once, while another process renews it."""
         try:
-            await self.launch_new_copy(uv, home, download_seconds=10 if last_good else 120)
-        except (Failure, OSError) as error:
-            if not last_good:
-                raise Failure(str(error)) from None
-            log.warning("SearXNG could not be renewed, so the last good copy runs: %s", error)
-            await self.launch(uv, last_good.parent)
+            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            async with locked(self.home / "start.lock"):
+                copy = self.newest_copy()
+                if not copy or not (await self.attach(copy) or await outcome_of(self.launch(copy)) is None):
+                    copy = await self.install_head_or_tested()
+            renewal = self.home / "renewal"
+            if age_seconds(copy / "works") > SOURCE_SECONDS and age_seconds(renewal) > RENEWAL_PAUSE_SECONDS:
+                renewal.touch()
+                settings = (self.config.source, self.config.cache_home, self.config.settings_path)
+                own_process("renew_embedded", *settings, stderr=subprocess.DEVNULL).release()
+        except OSError as error:
+            raise Failure(f"its cache can't be written ({error}); set XDG_CACHE_HOME to a folder that can") from None
+        except Failure:
+            self.failed_at = self.config.clock()
+            raise
 
-    async def launch_new_copy(self, uv: str, home: Path, download_seconds: float) -> None:
-        home.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(dir=home))  # its own, so that two starts at once don't meet
-        try:
-            log.warning("Getting SearXNG from %s", without_login(self.config.source).partition("?")[0])
-            with deadline(download_seconds):
-                archive = await self.archive()
-            await anyio.to_thread.run_sync(unpack_source, archive, folder)
-        except Failure as failure:
-            raise Failure(f"{failure}; check the network and SEARXNG_MCP_SOURCE") from None
-        else:
-            log.warning("Installing its dependencies with uv, and starting it")
-            await self.launch(uv, folder)
-            (folder / "works").touch()
-        finally:
-            if not (folder / "works").exists():
-                shutil.rmtree(folder, ignore_errors=True)
-        for old in home.parent.glob("*/*"):
-            with suppress(OSError):
-                if old.stat().st_mtime < time.time() - OLD_COPY_SECONDS:
-                    shutil.rmtree(old)
+    def settings_file(self) -> tuple[str, str]:
+        """The absolute path of the user's settings, and their text."""
+        if not self.config.settings_path:
+            return "", ""
+        path = Path(self.config.settings_path).expanduser().absolute()
+        return str(path), parse_value(
+            "SEARXNG_SETTINGS_PATH", file_text, path / "settings.yml" if path.is_dir() else path
+        )
 
-    async def archive(self) -> bytes:
-        source = self.config.source
-        if not source.startswith(("http://", "https://")):
-            with suppress(OSError):
-                return Path(source.removeprefix("file://")).expanduser().read_bytes()
-            raise Failure("its archive is not a file that can be read")
-        async with aclosing(Web(replace(self.config, max_bytes=100_000_000))) as web:
-            response = await Chain(web, page_url(source), {}, trusted=True).fetch()
-        if response.status != 200:
-            raise Failure(f"the download of its source gave {response.status_line}")
-        return response.body
+    def address_file(self, copy: Path) -> Path:
+        """Where the port and the key are noted, of an instance with the same source, settings and proxies as ours."""
+        routing = sorted(item for item in self.environ.items() if ROUTING_VARIABLE.fullmatch(item[0]))
+        return copy / digest_of(SEARXNG_PROGRAM, self.config.cache_seconds, self.settings_file(), routing)
 
-    async def launch(self, uv: str, folder: Path) -> None:
-        environ = {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name)}
-        environ |= {
-            "SEARXNG_SECRET": secrets.token_hex(32),
+    async def attach(self, copy: Path) -> bool:
+        """Use the instance that is running, if it proves that it has the key. Its port may be a stranger's by now."""
+        file = self.address_file(copy)
+        with suppress(Failure, OSError, ValueError), anyio.move_on_after(3):
+            url, key = file.read_text().split()
+            challenge = secrets.token_hex()
+            proof = await self.web.send(URL(f"{url}proof?{challenge}"), {})
+            if proof.body == hmac.digest(key.encode(), challenge.encode(), "sha256"):
+                if url != self.url:
+                    self.let_go()
+                self.url, self.headers["Sharing-Key"] = URL(url), key
+                return True
+        return False
+
+    async def launch(self, copy: Path) -> None:
+        python = shutil.which("python", path=os.pathsep.join([f"{copy}/env/bin", f"{copy}/env/Scripts"]))
+        if not python:
+            raise Failure("its Python is gone")
+        key = secrets.token_hex()
+        environ = self.environ | {
+            "SHARING_KEY": key,
+            "SEARXNG_SECRET": secrets.token_hex(),
             "SEARXNG_LIMITER": "false",
             "SEARXNG_PUBLIC_INSTANCE": "false",
             "SEARXNG_DISABLE_ETC_SETTINGS": "true",
-            "SEARXNG_SETTINGS_PATH": self.config.settings_path
-            and str(Path(self.config.settings_path).expanduser().absolute()),
+            "SEARXNG_SETTINGS_PATH": self.settings_file()[0],
         }
-        python = sys.executable if sys.version_info < (3, 15) else "3.14"  # its pinned wheels lag behind new Pythons
-        options = "run --quiet --isolated --no-project --no-env-file --with-requirements requirements.txt --python"
-        self.stop_child()
-        command = [uv, *options.split(), python, "python", "-c", SEARXNG_PROGRAM]
-        self.child = Child(*command, cwd=folder, env=environ, stderr=subprocess.STDOUT)
+        self.let_go()
+        command = [python, "-c", SEARXNG_PROGRAM, str(self.config.cache_seconds)]
+        self.child = Child(*command, cwd=copy, env=environ, stderr=subprocess.STDOUT)
+        port = await anyio.to_thread.run_sync(announced_port, self.child, abandon_on_cancel=True)
+        self.url, self.headers["Sharing-Key"] = URL(f"http://127.0.0.1:{port}/"), key
+        self.address_file(copy).write_text(f"{self.url} {key}")
+
+    async def install_head_or_tested(self) -> Path:
+        source = self.config.source
+        if source.endswith("/HEAD.tar.gz"):
+            try:
+                return await self.install(source)
+            except Failure as failure:
+                log.warning("The newest SearXNG can't be used, so the one that we test with runs: %s", failure)
+        return await self.install(source.replace("/HEAD.tar.gz", f"/{TESTED_COMMIT}.tar.gz"))
+
+    async def install(self, source: str) -> Path:
+        """Download a copy and start it. It is marked as working only once it has answered a search."""
+        uv = shutil.which("uv") or shutil.which(os.environ.get("UV", "uv"))  # uvx says where it is
+        if not uv:
+            raise Failure("it is installed with uv, which is not on the PATH; install uv, or set SEARXNG_URL")
+        self.settings_file()
+        async with locked(self.home.parent / "install.lock"):
+            for old in self.home.parent.glob("*/*/"):  # which includes what a killed install has left
+                if age_seconds(old / "works") > OLD_COPY_SECONDS and old != self.newest_copy():
+                    shutil.rmtree(old, ignore_errors=True)
+            copy = Path(tempfile.mkdtemp(dir=self.home))
+            try:
+                log.warning("Installing SearXNG from %s", without_login(source).partition("?")[0])
+                await anyio.to_thread.run_sync(unpack_source, await self.archive(source), copy)
+                for step in (["venv", "--no-project", "-p", self.python, "env"], PIP_INSTALL.split()):
+                    done = await anyio.run_process(
+                        [uv, *step], cwd=copy, env=self.environ, check=False, stdin=subprocess.DEVNULL
+                    )
+                    if done.returncode:
+                        cause = one_line(done.stderr.decode(errors="replace"))[-300:]
+                        raise Failure(f"uv could not install its dependencies ({cause})")
+                await self.launch(copy)
+            except BaseException:
+                shutil.rmtree(copy, ignore_errors=True)
+                raise
+            (copy / "works").touch()
+        return copy
+
+    async def archive(self, source: str) -> bytes:
         try:
-            port = await anyio.to_thread.run_sync(announced_port, self.child, abandon_on_cancel=True)
-        except BaseException:
-            self.stop_child()
-            raise
-        self.url = httpx.URL(f"http://127.0.0.1:{port}/")
+            if not source.startswith(("http://", "https://")):
+                return Path(source.removeprefix("file://")).expanduser().read_bytes()
+            async with aclosing(Web(replace(self.config, max_bytes=100_000_000))) as web:
+                with deadline(120):
+                    return require_ok(await Chain(web, page_url(source), {}, trusted=True).fetch()).body
+        except (Failure, OSError) as error:
+            raise Failure(f"its source can't be had ({error}); check the network and SEARXNG_MCP_SOURCE") from None
+
+
+def renew_embedded(source: str, cache_home: str, settings_path: str) -> None:
+    """Install a new copy. This runs in a process of its own, which outlasts a short command."""
+    given = read_settings(Config, os.environ)
+    config = replace(given, source=source, cache_home=cache_home, settings_path=settings_path, cache_seconds=0)
+    asyncio.run(Embedded(Web(config), Cache(config)).install(source))
 
 
 class Searxng:
@@ -6525,6 +6561,8 @@ class Searxng:
         ]
         # Every instance gets its turn within a call, with time left to read the top hits.
         self.limit_seconds = min(config.search_timeout_seconds, (MAX_CALL_SECONDS - 11) / len(self.instances))
+        self.head_start = min(3 * config.head_start_seconds, self.limit_seconds / 2)
+        self.silences = web.silences
 
     def prepare(self) -> Job[None] | None:
         """Start the embedded instance ahead of the first search, unless it is only a fallback."""
@@ -6555,18 +6593,27 @@ class Searxng:
         return await self.cache.get(key, partial(self.fail_over, request, self.instances), Results.memory)
 
     async def fail_over(self, request: SearchRequest, instances: list[Instance]) -> Results:
-        reasons = []
-        advice = ""
-        for instance in instances:
-            try:
-                return await instance.search(request, self.limit_seconds)
-            except Conclusive:
-                raise
-            except Failure as failure:
-                reasons.append(f"SearXNG at {instance.name}: {failure}.")
-                if isinstance(failure, Unreachable):
-                    advice = START_ONE
-        raise Failure(join_filled(" ", *reasons, advice))
+        """The first instance to answer wins. A failure starts the next at once, and silence starts it alongside."""
+
+        async def attempt(instance: Instance) -> Results:
+            search = partial(instance.search, request, self.limit_seconds)
+            return await self.silences.watch(instance.name, self.head_start, search)
+
+        outcomes = await first_to_succeed(
+            list(instances),
+            attempt,
+            wanted=1,
+            patience=lambda each: self.silences.head_start(each.name, self.head_start),
+        )
+        for outcome in outcomes.values():
+            if isinstance(outcome, Conclusive):
+                raise outcome
+            if isinstance(outcome, Results):
+                return outcome
+        reasons = [f"SearXNG at {instance.name}: {failure}." for instance, failure in outcomes.items()]
+        if any(isinstance(failure, Unreachable) for failure in outcomes.values()):
+            reasons.append(START_ONE)
+        raise Failure(" ".join(reasons))
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -6582,14 +6629,23 @@ MAX_API_PAGES = 5  # of 100 comments or answers
 class Errand:
     """A URL to read, and what a source needs for that."""
 
-    url: httpx.URL
+    url: URL
     config: Config
     web: Web
     workers: Workers
     full_page: bool = False
     wants: Literal["", "ids", "pages"] = ""  # what the view needs: a page's own HTML, or a PDF's pages
+    converting: set[str] = field(default_factory=set)  # the readers whose download has come and is being converted
 
-    async def get(self, url: str, headers: Mapping[str, str], forbidden: type[Failure] = Unavailable) -> Response:
+    async def convert(self, download: Download, converter: Converter | None = None) -> Page:
+        """The one way from bytes to a page."""
+        converter = converter or converter_for(download)
+        self.converting.add(download.reader)
+        page = await self.workers.run(partial(converter, download), effort(download, converter))
+        self.converting.discard(download.reader)
+        return page
+
+    async def get(self, url: str, headers: Headers, forbidden: type[Failure] = Unavailable) -> Response:
         """From a site's API, whose trouble is with us and not with one page. `forbidden` is what its 403 means."""
         response = await Chain(self.web, url, headers, trusted=True).fetch()
         status = response.status
@@ -6603,12 +6659,6 @@ class Errand:
         if status == 403:
             raise forbidden(response.status_line)
         return response
-
-
-def require_ok(response: Response) -> Response:
-    if response.status != 200:
-        raise Failure(response.status_line)
-    return response
 
 
 @dataclass(frozen=True)
@@ -6636,7 +6686,7 @@ class Thread:
         return Page(self.url, self.reader, Document(markdown.getvalue(), anchors=anchors), self.facts)
 
     async def convert(self, workers: Workers) -> Page:
-        return await workers.run(self.page, sum(len(post.body) for post in self.posts))
+        return await workers.run(self.page, MARKUP_EFFORT * sum(len(post.body) for post in self.posts))
 
 
 # --- GitHub ---
@@ -6742,7 +6792,7 @@ def readme_page(download: Download) -> Page:
 
 async def read_github_readme(errand: Errand, repository: str) -> Page:
     response = require_ok(await ask_github(errand, f"{repository}/readme", "github.raw+json"))
-    return await errand.workers.convert(response.download(f"https://github.com/{repository}", "github"), readme_page)
+    return await errand.convert(response.download(f"https://github.com/{repository}", "github"), readme_page)
 
 
 async def private_github_file(errand: Errand, repository: str, path: str) -> Response | None:
@@ -6770,7 +6820,7 @@ async def read_github_file(errand: Errand, repository: str, path: str) -> Page:
     url = f"https://github.com/{repository}/blob/{path}"
     body = require_ok(response).body
     download = Download(url, "github", "text/plain", body, errand.full_page)
-    return await errand.workers.convert(download)
+    return await errand.convert(download)
 
 
 # --- Stack Exchange ---
@@ -6880,7 +6930,7 @@ async def read_wikipedia(errand: Errand, language: str, variant: str | None, tit
     if response.status == 404:
         raise Conclusive("there is no article with this title (HTTP 404); search for it")
     download = require_ok(response).download(f"https://{language}.wikipedia.org/wiki/{title}", "wikipedia")
-    return await errand.workers.convert(download, article_page)
+    return await errand.convert(download, article_page)
 
 
 def abstract_page(download: Download) -> Page:
@@ -6915,7 +6965,7 @@ async def read_arxiv(errand: Errand, kind: str | None, paper: str | None) -> Pag
         path = re.sub(r"\.[A-Za-z-]+/", "/", f"{form}/{paper}")  # an old id's subject class is no part of it
         response = await errand.get(f"{errand.config.arxiv_url}/{path}", {}, forbidden=Banned)
         download = require_ok(response).download(f"https://arxiv.org/{path}", "arxiv")
-        return await errand.workers.convert(download, converter)
+        return await errand.convert(download, converter)
 
     if not paper:
         raise Failure("this is not a paper")
@@ -6981,13 +7031,10 @@ def reader_failure(response: Response) -> Failure:
     cause = ""
     if isinstance(reply, dict):
         cause = plain(reply.get("error") or reply.get("message"))
-    kind = Refused if response.status == 403 or response.status >= 500 else Failure
-    return kind(join_filled(", ", response.status_line, clip(cause, 120)))
+    return Failure(join_filled(", ", response.status_line, clip(cause, 120)))
 
 
-async def ask_reader(
-    errand: Errand, name: str, service: httpx.URL, headers: Mapping[str, str], **options: Json
-) -> Page:
+async def ask_reader(errand: Errand, name: str, service: URL, headers: Headers, **options: Json) -> Page:
     """Both readers mangle a URL that is passed in the path, so it goes in the body."""
     headers = {"Accept": "application/json", "Content-Type": "application/json", **headers}
     body = json.dumps({"url": without_tracking(errand.url), **options}).encode()
@@ -6996,11 +7043,11 @@ async def ask_reader(
     if response.status != 200:
         raise reader_failure(response)
     download = response.download(str(errand.url), name)
-    return await errand.workers.convert(download, outside_page)
+    return await errand.convert(download, outside_page)
 
 
 async def read_by_markdown_new(errand: Errand) -> Page:
-    return await ask_reader(errand, "markdown.new", httpx.URL(errand.config.markdown_new_url), {}, retain_images=False)
+    return await ask_reader(errand, "markdown.new", URL(errand.config.markdown_new_url), {}, retain_images=False)
 
 
 async def read_by_jina(errand: Errand) -> Page:
@@ -7047,7 +7094,7 @@ async def follow_to_page(requests: Chain, errand: Errand) -> Page:
         if not 200 <= response.status < 300:
             raise site_failure(response, errand.web.rests)
         download = response.download(without_login(response.url), "local", full_page=errand.full_page)
-        page = await errand.workers.convert(download)
+        page = await errand.convert(download)
         if not page.refresh:
             return page
         requests.redirect(response, page.refresh)
@@ -7063,7 +7110,7 @@ class Source:
     head_starts: float = 3  # how many it has before the next source starts beside it
     is_outside: bool = False  # a third party, which learns the URL
 
-    def match(self, url: httpx.URL) -> Match | None:
+    def match(self, url: URL) -> Match | None:
         return re.fullmatch(self.pattern, without_login(url).partition("://")[2])
 
 
@@ -7095,7 +7142,7 @@ SITES = (
 LOCAL = Source("local", read_locally, head_starts=1)
 TIERS = {
     "markdown.new": Source("markdown.new", read_by_markdown_new, head_starts=1, is_outside=True),
-    "jina": Source("jina", read_by_jina, head_starts=1, is_outside=True),
+    "jina": Source("jina", read_by_jina, head_starts=2 / 3, is_outside=True),
     "local": LOCAL,
 }
 
@@ -7178,9 +7225,9 @@ def is_private_place(segment: str) -> bool:
     return len(words) <= PLACE_WORDS and not PRIVATE_PATH_WORDS.isdisjoint(forms)
 
 
-def reads_as_public(url: httpx.URL) -> bool:
+def reads_as_public(url: URL) -> bool:
     """Whether a URL is all ordinary words, short numbers and dates. When in doubt it isn't: we read it ourselves."""
-    url = httpx.URL(without_tracking(url))
+    url = URL(without_tracking(url))
     host = url.host.rstrip(".")
     if url.port or is_private_host(host) or not HARMLESS_KEYS.issuperset(url.params):
         return False
@@ -7196,7 +7243,6 @@ def reads_as_public(url: httpx.URL) -> bool:
 
 # --- The race ---
 
-REFUSALS_BEFORE_REST = 5  # of different pages in a row
 PAGING_SECONDS = 3_600  # how long after it has expired a page is still there for the offsets that it gave out
 GATE_ADDRESS = re.compile(r"//(?:accounts?|auth)\.|/(?:log[-_]?[io]n|sign[-_]?in|sso|authwall|consent)(?:[./]|$)", re.I)
 GATE_CHARS = 5_000  # the longest sign-in or consent page
@@ -7212,7 +7258,6 @@ class Reader:
         self.cache = cache
         self.workers = workers
         self.found = Store(config.clock, 2_000_000)  # characters
-        self.refused: dict[str, set[httpx.URL]] = defaultdict(set)
 
     def note_found(self, hits: list[Hit]) -> None:
         for hit in hits:
@@ -7265,7 +7310,7 @@ class Reader:
                 return page
         return None
 
-    async def why_withheld(self, url: httpx.URL) -> str:
+    async def why_withheld(self, url: URL) -> str:
         """Why a URL may not go to a third party, or nothing if it may."""
         is_known = self.found.get(address_of(str(url))) or reads_as_public(url)
         if url.userinfo or PRIVATE_NAME.search(url.host) or not is_known:
@@ -7296,33 +7341,33 @@ class Reader:
         rests.require_none(source.name)
         match = source.match(errand.url)
         try:
-            page = await source.read(errand, **match.groupdict() if match else {})
+            return require_arrival(errand.url, await source.read(errand, **match.groupdict() if match else {}))
         except Unavailable as failure:
             rests.begin(source.name, failure)
             if isinstance(failure, Banned):
                 rests.begin(errand.url.netloc.decode(), failure)
             raise
-        except Refused as failure:
-            self.refused[source.name].add(errand.url)
-            if len(self.refused[source.name]) >= REFUSALS_BEFORE_REST:
-                rests.begin(source.name, Unavailable(f"{failure}, for every page"))
-                del self.refused[source.name]
-            raise
-        self.refused.pop(source.name, None)
-        return page
 
     async def race(self, errand: Errand, request: ReadRequest) -> Page:
         """The first good page wins. After a doubtful one, which is the last resort, the local reader looks next."""
         main: Page | None = self.cache.store.get((errand.url, False, ""))
         if errand.full_page and main and main.html:
-            return await self.workers.convert(replace(main.html, full_page=True))
-        tiers, withheld = await self.tiers_for(errand)
+            return await errand.convert(replace(main.html, full_page=True))
+        limit = min(self.config.read_timeout_seconds, MAX_CALL_SECONDS - 3)
+        head_start = min(self.config.head_start_seconds, limit / 6)
+        end = anyio.current_time() + limit
+        with deadline(limit, "to the lookup of its host's name "):
+            tiers, withheld = await self.tiers_for(errand)
         sites = [site for site in SITES if site.match(errand.url)]
         waiting = [site for site in sites if not errand.full_page or site.name == GITHUB_FILES.name] + tiers
         doubted: list[Page] = []
 
         async def attempt(source: Source) -> Page:
-            page = require_arrival(errand.url, await self.ask(source, errand))
+            ask = partial(self.ask, source, errand)
+            if source.read is read_locally:  # its silence is that of one site
+                page = await ask()
+            else:
+                page = await self.web.silences.watch(source.name, source.head_starts * head_start, ask)
             if page.doubt:
                 doubted.append(page)
                 waiting.sort(key=attrgetter("is_outside"))
@@ -7332,12 +7377,11 @@ class Reader:
                 raise Failure("the site's own page has next to no text")
             return page
 
-        limit = min(self.config.read_timeout_seconds, MAX_CALL_SECONDS - 3)
-        head_start = min(self.config.head_start_seconds, limit / 6)
-        outcomes = await first_to_succeed(
-            waiting, attempt, wanted=1, patience=lambda source: source.head_starts * head_start, limit_seconds=limit
-        )
-        return verdict(outcomes, doubted, withheld, limit)
+        def patience(source: Source) -> float:
+            return self.web.silences.head_start(source.name, source.head_starts * head_start)
+
+        outcomes = await first_to_succeed(waiting, attempt, wanted=1, patience=patience, end=end)
+        return verdict(errand, outcomes, doubted, withheld, limit)
 
 
 def address_of(url: str) -> str:
@@ -7349,7 +7393,7 @@ def page_key(errand: Errand) -> Hashable:
     return errand.url, errand.full_page, errand.wants
 
 
-def require_arrival(asked: httpx.URL, page: Page) -> Page:
+def require_arrival(asked: URL, page: Page) -> Page:
     """Refuse a short page at the end of a redirect, if its address is a gate's or holds the way back to the page."""
     address, _, query = page.url.partition("?")
     is_gate = GATE_ADDRESS.search(address) and not GATE_ADDRESS.search(str(asked))
@@ -7368,22 +7412,22 @@ def may_be_shell(page: Page, request: ReadRequest, doubted: list[Page]) -> bool:
     return size < SHORT_PAGE_CHARS and not is_elsewhere and not has_place(page.document, request)
 
 
-def reasons_for(outcomes: dict[Source, Page | Failure], limit: float, *, is_settled: bool) -> dict[str, str]:
-    """Why each source failed. One that was stopped because another had settled the matter has no reason."""
+def verdict(
+    errand: Errand, outcomes: dict[Source, Page | Failure], doubted: list[Page], withheld: str, limit: float
+) -> Page:
+    """The winner, or else the best doubted page, or else an error with each source's reason."""
+    for page in successes(outcomes).values():
+        return page
+    is_settled = any(isinstance(outcome, Conclusive) for outcome in outcomes.values())
     reasons = {}
     for source, outcome in outcomes.items():
         if not isinstance(outcome, Unfinished):
             reasons[source.name] = str(outcome)
-        elif not is_settled:
-            reasons[source.name] = f"no answer within {limit:g} s (SEARXNG_MCP_READ_TIMEOUT_SECONDS)"
-    return reasons
-
-
-def verdict(outcomes: dict[Source, Page | Failure], doubted: list[Page], withheld: str, limit: float) -> Page:
-    for page in successes(outcomes).values():
-        return page
-    is_settled = any(isinstance(outcome, Conclusive) for outcome in outcomes.values())
-    reasons = reasons_for(outcomes, limit, is_settled=is_settled)
+        elif not is_settled:  # otherwise it was stopped because another had settled the matter
+            lateness = (
+                "it answered, but our conversion was not done" if source.name in errand.converting else "no answer"
+            )
+            reasons[source.name] = f"{lateness} within {limit:g} s (SEARXNG_MCP_READ_TIMEOUT_SECONDS)"
     readable = [page for page in doubted if not RAW_BYTES.match(page.document.text)]
     if is_settled or not readable:
         raise Failure(join_filled("; ", pairs_text(reasons.items()), withheld))
@@ -7665,6 +7709,7 @@ ALIASES = {
     "start_index": "offset",
     "url": "urls",
 }
+Arguments = dict[str, Json]  # as a caller gave them
 JSON_TYPES = {str: "string", int: "integer", bool: "boolean", Sequence[str]: "array"}
 
 
@@ -7684,7 +7729,7 @@ class App:
         await self.searxng.embedded.aclose()
         await self.web.aclose()
 
-    async def call(self, tool: Tool, given: Mapping[str, Json], progress: Progress = no_progress) -> Reply:
+    async def call(self, tool: Tool, given: Arguments, progress: Progress = no_progress) -> Reply:
         """Run a tool on raw arguments. Every interface comes through here."""
         request, notes = tool.parse(given, self.config.max_chars)
         try:
@@ -7716,7 +7761,7 @@ class App:
             lambda at: self.reader.read(ReadRequest(hits[at].url.partition("#")[0])),
             wanted=wanted,
             patience=lambda _: head_start * 4 / 3,  # lets the second tier have a try
-            limit_seconds=min(READ_TOP_SECONDS, head_start * 3),
+            end=anyio.current_time() + min(READ_TOP_SECONDS, head_start * 3),
             progress=progress,
         )
 
@@ -7753,7 +7798,7 @@ class Tool:
     kind: Any
     run: Callable[[App, Any, list[str], Progress], Awaitable[Reply]]
     summary: str = ""  # in place of the request's docstring
-    defaults: Mapping[str, Json] = field(default_factory=dict)
+    defaults: Arguments = field(default_factory=dict)
 
     @property
     def about(self) -> str:
@@ -7795,7 +7840,7 @@ class Tool:
         name = CAMEL_HUMP.sub("_", key).replace("-", "_").lower()
         return name if name in self.parameters else ALIASES.get(name, name)
 
-    def parse(self, given: Mapping[str, Json], max_chars: int) -> tuple[Any, list[str]]:
+    def parse(self, given: Arguments, max_chars: int) -> tuple[Any, list[str]]:
         """The request, and a note on any arguments that are unknown."""
         values = {"max_chars": max_chars, **self.defaults}
         unknown = []
@@ -7894,22 +7939,49 @@ class Tools:
     read_urls = as_method("read_urls", BatchRequest)
 
 
-BACKGROUND_LOCK = threading.Lock()
+class LastingExecutor(ThreadPoolExecutor):
+    """For the lookups of names. The standard executor refuses work once the main thread has ended."""
+
+    def submit(self, work: Callable[..., T], /, *arguments: Any, **_: Any) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(anyio.to_thread.run_sync(work, *arguments), asyncio.get_running_loop())
+
+
+class Background:
+    """The thread in which the functions run, and the tools for the latest settings."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self.loop.set_default_executor(LastingExecutor())
+        self.tools: dict[Config, Tools] = {}
+        self.calls: Counter[Config] = Counter()
+        threading.Thread(target=self.loop.run_forever, name="searxng-mcp", daemon=True).start()
+
+    async def call(self, config: Config, work: Callable[[Tools], Awaitable[str]]) -> str:
+        self.calls[config] += 1
+        try:
+            while outdated := next((each for each in self.tools if not self.calls[each]), None):
+                await self.tools.pop(outdated).__aexit__()
+            if config not in self.tools:
+                self.tools[config] = Tools(config)
+            return await work(self.tools[config])
+        finally:
+            self.calls[config] -= 1
+
+
+BACKGROUND_LOCKS: dict[int, threading.Lock] = {}  # by process, since a fork may inherit a lock that is held
 
 
 @cache
-def background_tools(config: Config, _process_id: int) -> tuple[Tools, asyncio.AbstractEventLoop]:
-    """Tools that last, with a thread to run in: one for each set of settings, and a new one after a fork."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="searxng-mcp", daemon=True).start()
-    return Tools(config), loop
+def background(_process_id: int) -> Background:
+    return Background()
 
 
 def as_function(method: Method[P]) -> Callable[P, str]:
     def function(*args: P.args, **kwargs: P.kwargs) -> str:
-        with BACKGROUND_LOCK:
-            tools, loop = background_tools(read_settings(Config, os.environ), os.getpid())
-        future = asyncio.run_coroutine_threadsafe(method(tools, *args, **kwargs), loop)
+        with BACKGROUND_LOCKS.setdefault(os.getpid(), threading.Lock()):
+            thread = background(os.getpid())
+        call = thread.call(read_settings(Config, os.environ), lambda tools: method(tools, *args, **kwargs))
+        future = asyncio.run_coroutine_threadsafe(call, thread.loop)
         try:
             return future.result()
         finally:
@@ -7937,7 +8009,7 @@ INSTRUCTIONS = (  # some clients show the model only these and the tools' names 
 )
 
 
-async def answer_call(app: App, name: str, given: Mapping[str, Json], context: Any) -> Reply | Failure:
+async def answer_call(app: App, name: str, given: Arguments, context: Any) -> Reply | Failure:
     """Run a call for an MCP client: report progress, stop if the client hangs up, and log one line."""
     steps = count(1)
 
@@ -8029,7 +8101,7 @@ def host_name(authority: str) -> str:
     return re.sub(r"^\w+://|:(?:\d+|\*)$", "", authority.lower()).strip("[]")
 
 
-def refusal(http: HttpConfig, headers: Mapping[str, str]) -> tuple[int, str] | None:
+def refusal(http: HttpConfig, headers: Headers) -> tuple[int, str] | None:
     """Why a request may not reach /mcp. The Host and Origin checks keep web pages from using a local server."""
     is_local = is_loopback(http.host)
     host = host_name(headers.get("host", ""))
@@ -8049,7 +8121,7 @@ def refusal(http: HttpConfig, headers: Mapping[str, str]) -> tuple[int, str] | N
 
 def create_http_app(server: Server[App], http: HttpConfig) -> ASGIApp:
     from mcp.server.transport_security import TransportSecuritySettings
-    from starlette.datastructures import Headers
+    from starlette import datastructures
     from starlette.middleware.cors import CORSMiddleware
     from starlette.responses import JSONResponse
 
@@ -8064,7 +8136,7 @@ def create_http_app(server: Server[App], http: HttpConfig) -> ASGIApp:
             return inner
         if scope["path"] == "/health":
             return JSONResponse({"status": "ok"})
-        if refused := refusal(http, Headers(scope=scope)):
+        if refused := refusal(http, datastructures.Headers(scope=scope)):
             status, advice = refused
             return JSONResponse({"error": advice}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
         if scope["path"] == "/mcp" and not http.sessions and scope["method"] != "POST":
@@ -8102,7 +8174,7 @@ def serve_http(server: Server[App], http: HttpConfig) -> None:
     except (OSError, TypeError) as error:
         raise Failure(f"Cannot listen at SEARXNG_MCP_HOST and SEARXNG_MCP_PORT: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio does this only for its own sockets
-    log.info("Serving %s", httpx.URL(scheme="http", host=http.host, port=listener.getsockname()[1], path="/mcp"))
+    log.info("Serving %s", URL(scheme="http", host=http.host, port=listener.getsockname()[1], path="/mcp"))
     settings = uvicorn.Config(
         create_http_app(server, http),
         log_level="warning",
@@ -8172,7 +8244,7 @@ async def run_check(app: App, url: str | None) -> int:
     return 0 if successes(outcomes) == outcomes else 1
 
 
-async def run_command(config: Config, command: str, given: dict[str, Json]) -> int:
+async def run_command(config: Config, command: str, given: Arguments) -> int:
     async with aclosing(App(config)) as app:
         if command != "read" and (start := app.searxng.prepare()):
             await start.task  # for as long as it takes, as no client will give up
@@ -8193,11 +8265,7 @@ def settings_help() -> Iterator[str]:
     for row in (*fields(Config), *fields(HttpConfig)):
         if row.metadata:
             name, *_ = row.metadata["names"]
-            default = row.default
-            if isinstance(default, tuple):
-                default = ",".join(map(str, default))
-            line = f"  {name:<34}{row.metadata['about']}"
-            yield f"{line} ({default})" if default else line
+            yield f"  {name:<34}{row.metadata['about']}"
 
 
 def add_command(commands: Any, name: str, tool: Tool, about: str) -> None:
@@ -8226,7 +8294,6 @@ def argument_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"searxng-mcp {__version__}")
-    parser.add_argument("--embedded", action="store_const", const="embedded", help="run a private SearXNG, with uv")
     parser.add_argument("--http", action="store_const", const="http", help="serve Streamable HTTP at /mcp")
     parser.add_argument("--host", help="address to listen on; implies --http")
     parser.add_argument("--port", help="port to listen on; implies --http")
@@ -8235,25 +8302,29 @@ def argument_parser() -> argparse.ArgumentParser:
     add_command(commands, "read", READ, "read URLs as Markdown")
     check = commands.add_parser("check", help="try each instance and reader")
     check.add_argument("url", nargs="?", help=f"the page that readers try ({CHECK_URL})")
+    for each in (parser, *commands.choices.values()):
+        each.add_argument("--embedded", action="store_true", default=argparse.SUPPRESS, help="run a private SearXNG")
     return parser
 
 
 # The flags that stand for a setting.
 FLAG_SETTINGS = {
-    "embedded": "SEARXNG_URL",
     "http": "SEARXNG_MCP_TRANSPORT",
     "host": "SEARXNG_MCP_HOST",
     "port": "SEARXNG_MCP_PORT",
 }
 
 
-def run_program(given: dict[str, Json], environ: dict[str, str]) -> int:
+def run_program(given: Arguments, environ: dict[str, str]) -> int:
     if given["host"] or given["port"]:
         given["http"] = "http"
     for flag, name in FLAG_SETTINGS.items():
         if value := given.pop(flag):
             environ[name] = value
     config = read_settings(Config, environ)
+    if given.pop("embedded", False):
+        own = () if config.instances is Config.instances else config.instances  # the default was not asked for
+        config = replace(config, instances=tuple(dict.fromkeys([*own, EMBEDDED])))
     if command := given.pop("command"):
         return asyncio.run(run_command(config, command, given))
     if config.transport == "http":
@@ -8266,6 +8337,7 @@ def run_program(given: dict[str, Json], environ: dict[str, str]) -> int:
 
 def main() -> None:
     """The command `searxng-mcp`."""
+    gc.set_threshold(50_000)  # a conversion makes many objects, and frees them without the collector's help
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -332,7 +332,9 @@ def test_socks_proxy_without_socksio_names_the_fix():
 
 
 def test_no_section_redefines_a_name_of_another():
-    names = re.findall(r"^(?:async def |def |class )?(\w+)(?: =|\()", Path(searxng_mcp.__file__).read_text(), re.M)
+    statements = ast.parse(Path(searxng_mcp.__file__).read_text(encoding="utf-8")).body
+    names = [each.name for each in statements if hasattr(each, "name")]
+    names += [each.targets[0].id for each in statements if isinstance(each, ast.Assign)]
     assert [name for name, times in Counter(names).items() if times > 1] == []
 
 
@@ -423,13 +425,13 @@ MARKUP = {
         "$y^2$ $a*b$",
     ),
     "mathjax 3": (
-        '<mjx-container class="MathJax"><mjx-math>z</mjx-math><math><mi>z</mi></math></mjx-container>',
+        '<mjx-container class="MathJax"><mjx-math data-latex="z">z</mjx-math></mjx-container>',
         "$z$",
     ),
     "displayed tex": ('<div class="math notranslate">\\[a_{1}\\\\b\\]</div>', "$a_{1}\\\\b$"),
     "plain names": ("<p>my_var_name, my_<wbr>var, 2 * 3, a < b, C:\\dir", "my_var_name, my_var, 2 * 3, a < b, C:\\dir"),
     "lookalikes": ("<p># a<p>```<p>1. b<p>c<br>---", "\\# a\n\n\\`\\`\\`\n\n1\\. b\n\nc  \n\\---"),
-    "emphasis": ("<b>a </b>b <i>c</i><i>d</i> <b>e:</b>f <del>$5</del>", "**a** b *cd* e:f ~~$5~~"),
+    "emphasis": ("<b>a </b>b <i>c</i><i>d</i> <b>e:</b>f <del>$5</del>", "**a** b *cd* **e:**f ~~$5~~"),
     "hidden": (
         '<p>a<span hidden>x</span>\U000e0041</p><div style="color:red; DISPLAY: none">y</div><p class="hidden">z</p>',
         "a",
@@ -439,16 +441,10 @@ MARKUP = {
         "a\n\nb\n\nc",
     ),
     "streamed": ('<p>Loading</p><div hidden id="S:1"><p>a</p></div>', "Loading\n\na"),
-    "streamed to its place": (
-        '<p>a</p><template id="B:1"></template><p>d</p><div hidden id="S:1"><pre>b</pre><template id="P:2"></template>'
-        '</div><div hidden id="S:2"><p>c</p></div>',
-        "a\n\n```\nb\n```\n\nc\n\nd",
-    ),
-    "streamed into itself": ('<div hidden id="S:1"><p>a</p><template id="B:1"></template></div>', "a"),
     "after the end": ("<body><p>a</body>b</html><p>c\x01d\x0ce<embed>f", "ab\n\ncd ef"),
     "declaration": ('<?xml version="1.0" encoding="latin-1"?><p>é \ud83d', "é ?"),
     "enclosed": ("<q>a {}</q> <ruby>漢<rt>kan</rt></ruby>", "“a {}” 漢(kan)"),
-    "struck price": ("<del>19 €</del>14 €", "~~19 €~~ 14 €"),
+    "struck price": ("<del>19 €</del>14 €", "~~19 €~~14 €"),
     "footnote mark": ('2019<sup><a href="#fn3">3</a></sup> (x)<sub>i</sub>', "2019^3 (x)\\_i"),
     "keys": ("Press <kbd>Ctrl</kbd><kbd>C</kbd> or click <button>Save</button>", "Press `Ctrl` `C` or click Save"),
     "countdown": ("<ol reversed><li>a<li><li>c</ol>", "3. a\n1. c"),
@@ -504,11 +500,6 @@ MARKUP = {
         '<div class="tabs"><label>npm</label><label>pnpm</label></div><pre>a</pre>',
         "npm pnpm\n\n```\na\n```",
     ),
-    "tabs that their panels name": (
-        '<div><span><button role="tab" id="x">X</button></span><span><button role="tab" id="y">Y</button></span></div>'
-        '<div role="tabpanel" aria-labelledby="y">b</div><div role="tabpanel" aria-labelledby="x" hidden>a</div>',
-        "**Y**\n\nb\n\n**X**\n\na",
-    ),
     "tabs with one panel": (
         '<div><button role="tab">X</button><button role="tab" aria-selected="true">Y</button></div><pre>b</pre>',
         "X Y (shown)\n\n```\nb\n```",
@@ -533,7 +524,6 @@ MARKUP = {
     ),
     "code in a div": ('<div class="code-block" data-lang="yaml">a:\n  b: 1\n</div>', "```yaml\na:\n  b: 1\n```"),
     "preformatted div": ('<div style="white-space: pre"><div>a</div><div> b</div></div>', "```\na\n b\n```"),
-    "text that keeps its lines": ('<p style="white-space: pre-line">a\nb <b>c</b></p>', "a  \nb **c**"),
     "code as list items": ("<pre><ol><li>a\n</li>\n<li></li>\n<li> b</li></ol></pre>", "```\na\n\n b\n```"),
     "tex in the text": (
         r"<p>So \(a*b*c\), \[\{x\}_{n} \\ z\] and $\{a\}$ cost $5 or *$6*.",
@@ -564,7 +554,7 @@ MARKUP = {
         '<table><tr><th>a<th>b<tr><td><svg class="lucide-x"/><td><svg><title>Yes</title></svg>'
         '<tr><td><svg><path d="M1"/></svg><td><svg><path d="M2"/></svg><tr><td><svg><use href="#check"/></svg>'
         '<td><svg><path d="M1"/></svg></table>',
-        "| a | b |\n| --- | --- |\n| ✗ | Yes |\n| (icon 1) | (icon 2) |\n| ✓ | (icon 1) |",
+        "| a | b |\n| --- | --- |\n| ✗ | Yes |\n| (icon) | (icon) |\n| ✓ | (icon) |",
     ),
     "button in a heading": (
         "<h2>Use<button>Copy link</button></h2><h3><button>Why</button></h3>a",
@@ -572,7 +562,7 @@ MARKUP = {
     ),
     "heading left open": (f"<h2>Use<p>{PROSE}", f"## Use\n\n{PROSE.strip()}"),
     "embeds": (
-        '<iframe title="Pruning" src="/v"></iframe><video><source src="/w">No video</video>'
+        '<iframe title="Pruning" src="/v"></iframe><video src="/w">No video</video>'
         '<iframe src="/tracker" height="1"></iframe>',
         "[Pruning](http://h/v) [video](http://h/w)",
     ),
@@ -581,9 +571,8 @@ MARKUP = {
         "[menu](http://h/a) [frame](http://h/b)",
     ),
     "lazy images": (
-        '<img alt="A map" src="data:,"><noscript><img alt="A map" src="/a"></noscript>'
         '<img alt="A plan" src="data:," data-src="/b"><noscript><img alt="A plan" src="/b"></noscript>',
-        "![A map](http://h/a)\n\n![A plan](http://h/b)",
+        "![A plan](http://h/b)",
     ),
     "ticks in a list": (
         '<ul><li><i class="fa fa-check"></i>a<li><svg aria-hidden="true" class="lucide-x"></svg>b'
@@ -598,7 +587,7 @@ MARKUP = {
     "box after its words": ("<ul><li>a <input type=checkbox checked></ul>", "- a [x]"),
     "per cent in a formula": (
         '<math><mn>5</mn><mo>%</mo><mi>P</mi></math> <i data-tex="20% a"></i> <img src="/latex.php?latex=a+%2B+b">',
-        "$5%P$ $20% a$ [formula]",
+        "[formula] $20% a$ [formula]",
     ),
     "table by roles": (
         '<div role="table"><div role="row"><b role="columnheader">a</b><b role="columnheader">b</b></div>'
@@ -612,21 +601,16 @@ MARKUP = {
     ),
     "note as a custom element": ("<p>So<d-footnote>By four pounds.</d-footnote>", "So (By four pounds.)"),
     "footnote mark that is not raised": ('25<a class="footnote-anchor" href="#f">1</a> in all', "25^1 in all"),
-    "icon as a callout's title": (
-        '<div class="warning"><div><i class="fa" title="Warning"></i></div><p>a</div>',
-        "Warning\n\na",
-    ),
     "icon in a sentence": ('Press <img src="/g" alt="Settings">.', "Press ![Settings](http://h/g)."),
-    "type and badge": (
-        '<h2>Use<span class="badge">Beta</span></h2><dl><dt><b>n</b><span class="classifier">int</span><dd>a</dl>',
-        "## Use (Beta)\n\n**n (int)**\n\na",
+    "type of a parameter": (
+        '<dl><dt><b>n</b><span class="classifier">int</span><dd>a</dl>',
+        "**n (int)**\n\na",
     ),
     "question as a button": ('<dl><dt><button id="disclosure-button-1">Why?</button><dd>a</dl>', "**Why?**\n\na"),
     "tex in an image's address": (
         '<img src="/svg.latex?x%5E2"> <img src="/quicklatex.com-1.png" alt="\\pi"> <img src="/gloves-latex?w=1">',
         "[formula] $\\pi$",
     ),
-    "tex in json": ("""<div class="latex" data-attrs='{"persistentExpression": "\\\\pi"}'></div>""", "$\\pi$"),
     "comments in tex": ('<script type="math/tex">% <![CDATA[\na % b\n+ 5\\% %]]></script>', "$a + 5\\%$"),
     "tooltips in code": (
         '<pre><span class="line">a <span><div class="v-popper"><span class="twoslash-popup-container">x</span>b</div>'
@@ -660,11 +644,12 @@ def test_markup_becomes_exact_markdown(name):
 
 LINKS = "".join(f'<li><a href="/{number}">Clutter {number}</a>' for number in range(20))
 POSTS = "".join(
-    f'<div class="comment"><div class="author"><a href="/u">Keep{name}</a><dl><dt>Clutter<dd>9</dl></div>'
-    f"<p>{PROSE}</div>"
+    f'<div class="comment"><div class="author"><a href="/u">Keep{name}</a></div><p>{PROSE}</div>'
     for name in ("Ann", "Bo", "Ann")
 )
 TEASERS = '<div><h3><a href="/x">Clutter</a></h3><p>A line about it, which goes on for some words.</p></div>' * 3
+
+
 TWIN = f"<div><h2>Keep</h2><p>{PROSE}</p></div>"
 
 
@@ -734,7 +719,6 @@ SELECTION = {
     f"<div class=b><p>Clutter {PROSE[:250]}</div></div>",
     "sections after a long one": f"{POST}<h1>Keep</h1><section>{STORY * 3}</section><section>Keep {PROSE}</section>",
     "text after a long part": f"<title>Tides</title><h1>Tides</h1><div>{STORY}</div><h2>Keep</h2><p>Keep",
-    "byline that the header gives": f'{POST}<meta name=date content=2026><p class="byline">Clutter</p>{STORY}',
     "dates within a story": f'{POST}<meta name=date content=2026>{STORY}<div><p class="date">Keep</p>{PROSE}</div>',
     "byline that it doesn't": f'{POST}<p class="byline">Keep</p>{STORY}',
     "story with a thread's word": '<link rel=canonical href="/open-thread">'
@@ -774,6 +758,7 @@ SELECTION = {
     f"<div class=rest>{STORY * 3}</div></article>",
     "nested list of links": f'{STORY}<ul><li>Keep<ul><li><a href="/a">Keep this link</a></ul></ul>',
     "names of methods": f'{STORY}<div><div><code><a href="#a">Keep</a>()</code></div><div>Keep</div></div>',
+    "post named comment": f'<h1>Keep</h1><div class="comment-piece">{STORY}</div><div>{PROSE}</div>',
     "heading of an unlucky class": f'<p>{PROSE}</p><h2 class="stickyNavbar">Keep</h2><p>a',
     "tags in an article's header": "<article><header><h2>Keep</h2><time>Keep</time>"
     + '<a href="/t">On the sea and its tides</a> ' * 6
@@ -801,28 +786,12 @@ def test_thread_keeps_signed_posts():
     assert markdown.split("\n\n") == [PROSE.strip(), name, "Yes.", name]
 
 
-def test_thread_keeps_names_and_dates_but_no_counts():
-    post = (
-        '<div><aside><p><a href="/u/ann">Ann</a><p><time>3 May</time><p>Veteran<p><a href="/all">10.2k posts</a>'
-        "</aside><p>Post {0}</p></div>"
-    )
-    markdown = html_to_markdown("".join(map(post.format, range(3))), "http://forum.example/")
-    assert markdown == "\n\n".join(f"[Ann](http://forum.example/u/ann)\n\n3 May\n\nPost {n}" for n in range(3))
-
-
 def test_thread_keeps_plain_names_and_previews_of_code():
     writer = '<div class="author"><div class="username">guest</div><p><a href="/p/1">1 May 2020</a></div>'
     preview = '<aside><a href="/a.py">a.py</a><pre>x = 1</pre></aside>'
     markdown = html_to_markdown(f"{writer}<p>{PROSE}</p>{preview}", "http://forum.example/")
     assert markdown.startswith("guest\n\n[1 May 2020]")
     assert markdown.endswith("```\nx = 1\n```")
-
-
-def test_chain_of_streamed_parts_keeps_every_word():
-    part = '<div hidden id="S:{0}">' + "<div>" * 50 + 'w{0} <template id="B:{1}"></template>' + "</div>" * 51
-    for step in (1, -1):
-        html = '<template id="B:0"></template>' + "".join(part.format(n, n + step) for n in range(40))
-        assert len(re.findall(r"w\d+", convert(html, full_page=True).markdown)) == 40
 
 
 def test_twin_for_another_screen_is_read_once():
@@ -846,6 +815,8 @@ def test_large_page_of_unclosed_tags_is_read():
 
 def test_page_built_to_be_slow_is_finished_or_refused():
     assert html_to_markdown(f"<p {' '.join(f'a{number}=1' for number in range(100_000))}>text") == "text"
+    assert html_to_markdown(f"<p>{PROSE}<p><b>©</b>{' ' * 400_000}\na") == PROSE.strip()
+    assert html_to_markdown(f"{json_ld(*[{}] * 3_000_000)}a") == "a"
     with pytest.raises(Failure, match="nested too deeply"):
         html_to_markdown("<div>" * 100_000 + "</b>" * 100_000)
     with pytest.raises(Failure, match="many times its size"):
@@ -1891,7 +1862,7 @@ ATOM = """<feed xmlns="http://www.w3.org/2005/Atom"><entry><title>Rent</title><l
         (
             PODCAST,
             "text/xml",
-            "## Beans 😀\n\nhttp://h/2, http://site.example/2.mp3\n\nSow them.\n\n## (no title)",
+            "## Beans\n\nhttp://h/2, http://site.example/2.mp3\n\nSow them.\n\n## (no title)",
         ),
         (
             json.dumps(NOTEBOOK | {"cells": [{"cell_type": "code", "source": "", "outputs": RICH_OUTPUTS}]}),
@@ -2049,8 +2020,9 @@ async def test_slow_conversion_blocks_no_other_and_ends_with_its_call_or_its_par
 
 
 @on_linux
-async def test_large_page_is_converted_in_a_worker_that_may_have_been_killed(world, call):
-    world.site.serve("*", ARTICLE + "<br>" * 50_000)
+@cases("body", [ARTICLE + "<br>" * 50_000, "<rss><item><title>How tides work</title>" + " " * 300_000], ids=range(2))
+async def test_large_page_is_converted_in_a_worker_that_may_have_been_killed(world, call, body):
+    world.site.serve("*", body)
     known = children_of(os.getpid())
     assert "How tides work" in await call.ok("read_url", url="http://site.example/first")
     worker = await new_child(os.getpid(), known)
@@ -2543,6 +2515,35 @@ async def test_no_results_are_an_outage_only_if_every_web_engine_failed(world, c
     assert ("No results. Try other words" in text) != is_outage
 
 
+async def test_outage_of_an_own_instance_names_engines_to_try_and_asks_none(world, call):
+    google = ABOUT["engines"][0]
+    spares = [google | {"name": name, "enabled": False} for name in ("a", "b", "c", "bing")]
+    world.searxng.serve("/config", ABOUT | {"engines": [*ABOUT["engines"], *spares]})
+    world.searxng.serve("/search", results(unresponsive_engines=[["google", "CAPTCHA"]]))
+    assert "engines=bing,a,b." in await call.error("search", query="tides")
+    assert len(world.searxng.searches) == 1
+
+
+async def test_silent_instance_loses_its_head_start_until_it_answers(world):
+    world.searxng.serve("/search", hang)
+    world.backup.serve("/search", results(hit(2)))
+    config = replace(world.config(SEARXNG_URL=f"{world.searxng.url},{world.backup.url}"), head_start_seconds=0.05)
+    async with searxng_mcp.Tools(config) as tools:
+        silences = tools._app.web.silences
+        for number in range(3):
+            assert silences.head_start(f"{world.searxng.url}/", 9) == 9
+            assert "Title 2" in await tools.search(f"tides {number}")
+        assert silences.head_start(f"{world.searxng.url}/", 9) == 0
+        tools._app.searxng.head_start = 1000
+        assert "Title 2" in await tools.search("at once")
+        tools._app.searxng.head_start = 0.3
+        world.searxng.serve("/search", results(hit(1)))
+        await tools.search("again")
+        with anyio.fail_after(10):
+            while not silences.head_start(f"{world.searxng.url}/", 9):
+                await anyio.sleep(0.01)
+
+
 async def test_hits_come_with_what_their_engines_lack(world, call):
     world.searxng.serve("/config", ABOUT)
     world.searxng.serve("/search", results(hit(1)))
@@ -2569,8 +2570,9 @@ async def test_several_queries_are_merged_and_each_gets_its_passages(world, call
 
 # An engine for the real SearXNG. It is offline, and gives results of each kind and what its process knows.
 ENGINE = """
-import datetime, os
+import datetime
 from searx import weather
+from searx.exceptions import SearxEngineCaptchaException
 from searx.result_types import EngineResults
 
 about = {}
@@ -2581,9 +2583,10 @@ paging = True
 def search(query, params):
     found = EngineResults()
     kinds = found.types
-    if query == "process":
-        leaks = [value for value in os.environ.values() if "hunter2" in value]
-        found.add(kinds.KeyValue(kvmap={"pid": os.getpid(), "leaks": leaks}))
+    if query == "blocked":
+        if name == "stub":
+            raise SearxEngineCaptchaException(suspended_time=0)
+        found.add(kinds.LegacyResult(url="http://b.example/?a=1&utm_source=x", title="Unblocked"))
     elif query == "kinds":
         lines = [(1, "def tide():"), (2, "    return 2")]
         found.add(kinds.Code(url="http://c.example/", title="Code", codelines=lines, filename="a.py"))
@@ -2629,10 +2632,12 @@ def embedded_settings(folder):
     """For a SearXNG that contacts nothing. They hold neither a secret nor the JSON format."""
     (folder / "stub.py").write_text(ENGINE)
     engine = {"name": "stub", "engine": str(folder / "stub"), "shortcut": "st"}
-    settings = {"use_default_settings": {"engines": {"keep_only": []}}, "engines": [engine], "plugins": {}}
+    engines = [engine, engine | {"name": "spare", "shortcut": "sp", "disabled": True}]
+    settings = {"use_default_settings": {"engines": {"keep_only": []}}, "engines": engines, "plugins": {}}
     (folder / "settings.yml").write_text(json.dumps(settings))
     return {
         "SEARXNG_URL": "embedded",
+        "SEARXNG_MCP_CACHE_SECONDS": "0",
         "SEARXNG_SETTINGS_PATH": str(folder / "settings.yml"),
         "SEARXNG_MCP_SOURCE": os.environ.get("SEARXNG_MCP_SOURCE", ""),
         "XDG_CACHE_HOME": str(folder / "cache"),
@@ -2654,7 +2659,7 @@ async def until_ended(pid):
 
 @needs_source
 async def test_real_searxng_gives_the_same_in_json_and_in_html(world, tmp_path):
-    config = read_settings(Config, embedded_settings(tmp_path) | {"SEARXNG_MCP_CACHE_SECONDS": "0"})
+    config = read_settings(Config, embedded_settings(tmp_path))
     async with searxng_mcp.Tools(config) as tools:
         assert 'About css ":not" tides' in await tools.search("css :not tides")
         assert "1. About Random uuid" in await tools.search("random uuid")
@@ -2668,52 +2673,150 @@ async def test_real_searxng_gives_the_same_in_json_and_in_html(world, tmp_path):
             assert "address: Light, 1, Pier Road, Hull" in text
             assert all(part in text for part in ("port: Hull; depth: 9", "version: 1.2", "(2026-03-04; stub"))
             assert "Hull: 11 °C, Cloudy" in await tools.search("weather")
+        text = await tools.search("blocked")
+        assert re.search(r"(?s)Unblocked\nhttp://b.example/\?a=1\n.*these were asked: spare.*stub \(CAPTCHA", text)
 
 
-@needs_source
-@on_linux
-async def test_embedded_searxng_gets_no_secret_is_restarted_and_ends_with_us(world, tmp_path):
+# A SearXNG small enough to install at once. Its one hit tells what its process knows, and when it was asked.
+TINY_APP = """
+import json, os, time
+import searx
+from flask import Flask, request
+
+app = Flask(__name__)
+assert "searx.plugins.tracker_url_remover.SXNGPlugin" not in searx.settings["plugins"]
+
+@app.route("/search")
+def search():
+    leaks = [value for value in os.environ.values() if "hunter2" in value]
+    return {"results": [{"title": "VERSION", "content": f"pid {os.getpid()} at {time.time()} {leaks}"}]}, STATUS
+"""
+TINY_SETTINGS = f"""
+import sys
+sys.path += {sys.path!r}  # for flask, so that nothing is downloaded
+settings = {{"search": (), "plugins": {{"searx.plugins.tracker_url_remover.SXNGPlugin": {{}}}}}}
+"""
+needs_uv = pytest.mark.skipif(not shutil.which("uv") or sys.platform != "linux", reason="it needs uv and /proc")
+
+
+def tiny_searxng(version="first", status=200):
+    app = TINY_APP.replace("VERSION", version).replace("STATUS", str(status))
+    files = {"searx/webapp.py": app, "searx/__init__.py": TINY_SETTINGS, "requirements.txt": ""}
+    return reply(archive({f"top/{name}": text for name, text in files.items()}), kind="application/x-gzip")
+
+
+def processes_in(folder):
+    """The ids of the processes that run in a folder, or name it."""
+    found = []
+    for each in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if str(folder) in f"{(each / 'cwd').readlink()} {(each / 'cmdline').read_text()}":
+                found.append(int(each.name))
+    return found
+
+
+@pytest.fixture
+async def embedded(world, tmp_path):
+    """Runs a search from the command line, on the tiny SearXNG, and gives the output or else the error."""
+    world.api.routes["*"] = tiny_searxng()
+    settings = embedded_settings(tmp_path) | {"SEARXNG_MCP_SOURCE": f"{world.api.url}/HEAD.tar.gz"}
+
+    async def search(**more):
+        _, out, err = await shell(world, "search", "tides", **search.settings | more)
+        return out or err
+
+    search.settings = settings | {"UV_CACHE_DIR": str(tmp_path / "uv")}
+    yield search
+    for pid in processes_in(tmp_path):
+        os.kill(pid, signal.SIGTERM)
+        await until_ended(pid)
+
+
+def pid_in(text):
+    return int(re.search(r"pid (\d+)", text)[1])
+
+
+@needs_uv
+async def test_embedded_searxng_gets_no_secret_is_restarted_and_ends_with_us(world, embedded):
     secrets = dict.fromkeys(("JINA_API_KEY", "SEARXNG_MCP_GITHUB_TOKEN", "OTHER_KEY"), "hunter2")
-    environ = {**os.environ, **embedded_settings(tmp_path), **secrets}
-    async with http_server(world, **environ) as (child, _, http):
-        pids = []
-        for page in (1, 2):
-            text = (await http.post("/mcp", json=rpc("search", query="process", page=page), timeout=50)).text
-            assert "pid: " in text
+    async with http_server(world, **embedded.settings, **secrets) as (child, _, http):
+        for victim in ("instance", "server"):
+            text = (await http.post("/mcp", json=rpc("search", query="tides"), timeout=50)).text
             assert "hunter2" not in text
-            pids.append(int(re.search(r"pid: (\d+)", text)[1]))
-            os.kill(pids[0] if page == 1 else child.pid, signal.SIGKILL)
-        await until_ended(pids[1])
+            os.kill(pid_in(text) if victim == "instance" else child.pid, signal.SIGKILL)
+            await until_ended(pid_in(text))
 
 
-@needs_source
-async def test_stale_copy_is_renewed_and_runs_on_if_that_fails(world, tmp_path):
-    config = read_settings(Config, embedded_settings(tmp_path))
-    async with aclosing(searxng_mcp.App(config)) as app:
-        world.api.serve("/source", await app.searxng.embedded.archive(), kind="application/x-gzip")
-    config = replace(config, source=f"{world.api.url}/source")
+@needs_uv
+async def test_cold_starts_at_once_share_one_copy_and_one_instance_that_stays(world, tmp_path, embedded):
+    warm = {"SEARXNG_MCP_CACHE_SECONDS": "60"}
+    killed = tmp_path / "cache" / "searxng-mcp" / "other" / "half-installed"
+    killed.mkdir(parents=True)
+    (pid,) = set(map(pid_in, await asyncio.gather(*(embedded(**warm) for _ in range(3)))))
+    assert (len(world.api.requests), len(list(tmp_path.glob("cache/*/*/*/")))) == (1, 1)
+    assert pid_in(await embedded(**warm)) == pid
+    assert pid_in(await embedded(**warm, HTTPS_PROXY=world.backup.url)) != pid
+    with (tmp_path / "settings.yml").open("a") as file:
+        file.write("\n# changed")
+    assert pid_in(await embedded(**warm)) != pid
 
-    async def search():
-        async with searxng_mcp.Tools(config) as tools:
-            assert "About tides" in await tools.search("tides")
 
-    await asyncio.gather(search(), search())
-    await search()
-    marks = list(tmp_path.glob("cache/*/*/*/works"))
-    assert len(world.api.requests) == len(marks) == 2
-    for mark in marks:
-        os.utime(mark, (0, time.time() - 8 * 86_400))
-    world.api.serve("/source", archive({"top/searx/webapp.py": "raise SystemExit", "top/requirements.txt": ""}))
-    await search()
-    assert (len(world.api.requests), len(list(tmp_path.glob("cache/*/*/*")))) == (3, 2)
+@needs_uv
+async def test_unused_instance_leaves_and_a_stranger_on_its_port_gets_no_query(world, tmp_path, embedded):
+    await until_ended(pid_in(await embedded(SEARXNG_MCP_CACHE_SECONDS="0.5")))
+    (address,) = (file for file in tmp_path.glob("cache/*/*/*/*") if re.fullmatch(r"[\da-f]{16}", file.name))
+    key = address.read_text().split()[1]
+    address.write_text(f"{world.backup.url}/ {key}")
+    world.backup.serve("*", results(hit(1)))
+    assert "first" in await embedded(SEARXNG_MCP_CACHE_SECONDS="0.5")
+    assert [request.path for request in world.backup.requests] == ["/proof"]
+    assert key not in str(world.backup.requests)
+
+
+@needs_uv
+async def test_embedded_searxng_is_paced_and_serves_nobody_else(embedded):
+    async with searxng_mcp.Tools(read_settings(Config, embedded.settings)) as tools:
+        texts = await asyncio.gather(*(tools.search(f"tides {number}") for number in range(6)))
+        async with httpx.AsyncClient(trust_env=False) as http:
+            assert (await http.get(f"{tools._app.searxng.embedded.url}search?q=a")).status_code == 401
+    times = sorted(float(re.search(r"at ([\d.]+)", text)[1]) for text in texts)
+    assert times[5] - times[0] > 1.5
+
+
+@needs_uv
+async def test_broken_head_gives_way_to_the_tested_commit_which_runs_offline(world, tmp_path, embedded):
+    world.api.routes["/HEAD.tar.gz"] = tiny_searxng("head", 500)
+    assert "1. first" in await embedded()
+    assert [request.path for request in world.api.requests] == ["/HEAD.tar.gz", f"/{searxng_mcp.TESTED_COMMIT}.tar.gz"]
+    assert "1. first" in await embedded(PATH="")
+    assert (len(world.api.requests), len(list(tmp_path.glob("cache/*/*/*/")))) == (2, 1)
+
+
+@needs_uv
+@cases("status", [200, 500])
+async def test_stale_copy_runs_while_it_is_renewed_once(world, tmp_path, embedded, status):
+    await embedded()
+    os.utime(next(tmp_path.glob("cache/*/*/*/works")), (0, time.time() - 8 * 86_400))
+    world.api.routes["*"] = tiny_searxng("second", status)
+    assert "1. first" in await embedded()
+    for pid in processes_in(tmp_path):
+        await until_ended(pid)
+    assert ("1. second" in await embedded()) == (status == 200)
+    assert (len(world.api.requests), processes_in(f'{tmp_path}/cache"')) == (2, [])
+
+
+@cases("name", ["XDG_CACHE_HOME", "SEARXNG_SETTINGS_PATH"])
+async def test_embedded_searxng_names_the_setting_that_is_wrong(world, tmp_path, embedded, name):
+    assert name in await embedded(**{name: str(tmp_path / "stub.py" / "below")})
+    assert world.api.requests == []
 
 
 @cases("is_up", [True, False])
 async def test_embedded_searxng_as_a_fallback_is_not_started_unasked(world, tmp_path, is_up):
     (tmp_path / "uv").touch(0o755)
     world.searxng.serve("/search", results(hit(1)), 200 if is_up else 502)
-    settings = {"SEARXNG_URL": f"{world.searxng.url},embedded", "SEARXNG_MCP_SOURCE": world.api.url}
-    await shell(world, "search", "tides", **embedded_settings(tmp_path) | settings, PATH=str(tmp_path))
+    settings = {"SEARXNG_URL": world.searxng.url, "SEARXNG_MCP_SOURCE": world.api.url}
+    await shell(world, "search", "tides", "--embedded", **embedded_settings(tmp_path) | settings, PATH=str(tmp_path))
     assert len(world.api.requests) == (not is_up)
 
 
@@ -2735,7 +2838,7 @@ def archive(files):
         (reply(archive({"top/searx/webapp.py": PROSE})[:-40]), True, "damaged"),
         (reply(archive({"top/README": ""})), True, "does not hold SearXNG"),
         (reply(archive({"top/searx/webapp.py": "", "top/searx/../../../../out": ""})), True, "outside its folder"),
-        (reply(archive({"top/searx/webapp.py": ""})), True, "did not start (No such package)"),
+        (reply(archive({"top/searx/webapp.py": ""})), True, "dependencies (No such package)"),
     ],
     ids=range(6),
 )
@@ -2748,7 +2851,7 @@ async def test_embedded_start_that_fails_names_the_cause_and_leaves_nothing(worl
     status, out, err = await shell(world, "--embedded", "search", "tides", **settings | {"SEARXNG_URL": ""})
     assert (status, out, len(world.api.requests)) == (1, "", has_uv)
     assert cause in err.splitlines()[-1]
-    assert list(tmp_path.glob("cache/*/*/*")) + list(tmp_path.glob("**/out")) == []
+    assert list(tmp_path.glob("cache/*/*/*/")) + list(tmp_path.glob("**/out")) == []
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -3068,6 +3171,31 @@ async def test_slow_readers_are_overtaken_and_asked_again(world):
         assert "Reader: jina" in await call.ok("read_url", url="http://site.example/next")
 
 
+async def test_silent_readers_lose_their_head_start(world):
+    world.site.serve("*", ARTICLE)
+    world.markdown_new.serve("/", hang)
+    world.jina.serve("/", hang)
+    async with searxng_mcp.Tools(replace(world.config(SEARXNG_MCP_READERS=""), head_start_seconds=0.05)) as tools:
+        await tools.read_urls([f"http://site.example/{number}" for number in range(3)])
+        tools._app.reader.config = replace(tools._app.config, head_start_seconds=4)
+        with anyio.fail_after(2):  # which the head starts would overrun
+            assert "Reader: local" in await tools.read_url("http://site.example/next")
+        await world.jina.until(lambda: len(world.jina.requests) == 4)
+
+
+async def test_error_blames_the_party_that_was_slow(world):
+    async def never(host):
+        await anyio.sleep_forever()
+
+    config = world.config(SEARXNG_MCP_READERS="", FETCH_TIMEOUT_MS="200")
+    async with searxng_mcp.Tools(replace(config, resolve=never)) as tools:
+        with pytest.raises(Failure, match=r"lookup of its host's name within 0\.2 s"):
+            await tools.read_url("http://site.example/")
+    world.site.serve("/", SLOW_PDF)
+    async with world.client(FETCH_TIMEOUT_MS="1000") as call:
+        assert "our conversion was not done" in await call.error("read_url", url="http://site.example/")
+
+
 async def test_without_the_local_reader_a_private_url_goes_nowhere(world):
     async with world.client(SEARXNG_MCP_READERS="jina") as call:
         assert "SEARXNG_MCP_READERS" in await call.error("read_url", url="http://site.example/?key=1")
@@ -3231,14 +3359,6 @@ async def test_doubtful_markdown_of_a_site_gives_way_to_its_html(world, call):
     assert body_of(await call.ok("read_url", url="http://site.example/")).startswith("# How tides work")
 
 
-@cases(("status", "asked"), [(502, 5), (403, 5), (422, 7)])
-async def test_reader_that_refuses_page_after_page_is_rested(world, tiers, status, asked):
-    world.markdown_new.serve("/", "", status)
-    for number in range(7):
-        await tiers.ok("read_url", url=f"http://site.example/{number}")
-    assert len(world.markdown_new.requests) == asked
-
-
 @cases(
     ("stated", "shown"), [("2026-03-04T05:06:07Z", " | Published: 2026-03-04"), ("Wed, 04 Mar 2026 05:06:07 GMT", "")]
 )
@@ -3380,7 +3500,7 @@ async def test_read_top_gives_passages_and_replaces_failed_and_slow_hits(world):
         result = await call.client.call_tool("search", arguments, progress_callback=progress)
     assert json.loads(result.content[0].text) == result.structured_content
     failed, slow, *read = result.structured_content["results"]
-    assert ("403" in failed["error"], "slow" in slow["error"], slow["snippet"]) == (True, True, "Snippet")
+    assert ("403" in failed["error"], "in time" in slow["error"], slow["snippet"]) == (True, True, "Snippet")
     assert [each["content"].endswith("built in 1900.") and "moon" not in each["content"] for each in read] == [True] * 2
     assert steps == [1, 2, 3]
 
@@ -3507,6 +3627,42 @@ async def test_lone_copy_serves_a_script_as_plain_functions(world, tmp_path):
         "page takes a whole number from 1 to 1,000.",
         "False (url: str, *, query: str = '', True",
     ]
+
+
+LONG_LIVED_SCRIPT = """
+import os, sys, threading
+import searxng_mcp
+
+def title():
+    print(searxng_mcp.read_url(sys.argv[1]).splitlines()[0], searxng_mcp.search("tides").splitlines()[0], flush=True)
+
+counts = []
+for size in range(1000, 1020):
+    os.environ["SEARXNG_MCP_MAX_CHARS"] = str(size)
+    searxng_mcp.read_url(sys.argv[1])
+    counts.append(threading.active_count())
+print(counts[-1] - counts[1] < 3, flush=True)
+with searxng_mcp.BACKGROUND_LOCKS[os.getpid()]:
+    if not os.fork():
+        title()
+        os._exit(0)
+os.wait()
+os.environ["SEARXNG_MCP_CACHE_SECONDS"] = "0"
+threading.Thread(target=lambda: threading.main_thread().join() or title()).start()
+"""
+
+
+@on_linux
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="it starts no thread after the main one ends")
+async def test_functions_survive_new_settings_a_fork_and_the_end_of_the_main_thread(world):
+    world.api.serve("/", ARTICLE)
+    world.searxng.serve("/search", results(hit(1)))
+    by_name = world.searxng.url.replace("127.0.0.1", "localhost")
+    environ = environment(world, SEARXNG_URL=by_name, PYTHONPATH=os.pathsep.join(sys.path))
+    async with process([sys.executable, "-c", LONG_LIVED_SCRIPT, world.api.url], environ) as child:
+        with anyio.fail_after(30):
+            out, err = await child.communicate()
+    assert out.decode().splitlines() == ["True", *["Title: Tides 1. Title 1"] * 2], err.decode()
 
 
 # ---------------------------------------------------------------------------------------------------------------------

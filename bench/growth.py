@@ -1,10 +1,14 @@
 """Grow repeated fragments tenfold through all that reads a stranger's text. Exits 1 if a time grows faster than that.
 
+It also exits 1 if an input that is converted in a thread, where it can't be stopped, could take too long there.
+Hand-picked fragments miss rules that nobody thought of, so each piece of HTML in the tests is grown in several ways too.
+
 uv run bench/growth.py [WORD]        (Unix; with a word, only the cases whose names hold it)
 """
 
 import json
 import math
+import re
 import signal
 import sys
 import time
@@ -17,19 +21,22 @@ from common import print_table
 
 import searxng_mcp as product
 from searxng_mcp import Document, Download, Failure, Page, ReadRequest, SearchRequest
-from test_searxng_mcp import hit, jina_reply, results
+from test_searxng_mcp import MARKUP, SELECTION, hit, jina_reply, results
 
 URL = "http://site.example/a/b"
 PAGE_CHARS = 200_000
 WORST_RATIO = 30  # linear work gives 10, and quadratic work 100
 NOISE_SECONDS = 0.03  # a shorter time says nothing about growth
 LIMIT_SECONDS = 3
+THREAD_SECONDS = 3  # the longest that a conversion may hold a thread
 ROWS = 10
 
 # Fixed and repeated parts in turn, a fixed one first. In a repeated part, {n} counts up.
 Shape = tuple[str, ...]
 
 HTML: list[Shape] = [
+    ("<p><b>©</b>", " ", "\na"),
+    ("<p>a<script type=application/ld+json>[", "{},", "{}]</script>"),
     ("<s>" * 100, "a<br>"),
     ("", "<s>", "", "a<br>"),
     ("<p>", "[a]("),
@@ -97,6 +104,8 @@ FEEDS: list[Shape] = [
     ("<rss>", "<item><title>Tides</title><link>/a</link><description>High water at noon.</description></item>"),
     ("<rss>", "<item><description>" + "a " * 100),
     ("<rss><item>", "<link/>"),
+    ("<rss>", "<item/>"),
+    ("<rss><item><description><![CDATA[", "<div class=tabs><a>a</a><a>b</a></div>", "]]></description>"),
     ("<rss><item><title>", "&amp;a"),
     ("<rss><item><description>", "&lt;h1>a&lt;/h1>"),
 ]
@@ -165,6 +174,7 @@ class Case:
     run: Callable[[str], object]
     shape: Shape
     chars: int = PAGE_CHARS
+    content_type: str = ""  # where the case is a conversion of a download
 
     def __str__(self) -> str:
         parts = (f"{part[:30]!a}{' * n' * (at % 2)}" for at, part in enumerate(self.shape) if part)
@@ -235,19 +245,34 @@ def route(text: str) -> None:
         site.match(url)
 
 
+def shapes_from_tests() -> Iterator[Shape]:
+    """Each piece repeated, then also before one long block, and with white space after each of its first tags."""
+    for html in [*(html for html, _ in MARKUP.values()), *SELECTION.values()]:
+        html = html.encode(errors="replace").decode()
+        yield "", html
+        yield "<div>", html, "</div><div>", "<p>a"
+        for end in [match.end() for match in re.finditer(r">(?=[^<])|[^>](?=</)", html)][:3]:
+            yield html[:end] + "<i></i>", " ", "<i></i>" + html[end:]
+
+
 def cases() -> Iterator[Case]:
     groups: list[tuple[str, Callable[[str], object], list[Shape]]] = [
-        ("HTML", html_without_links, HTML),
-        ("offered Markdown", partial(convert, "text/markdown"), MARKDOWN),
         ("outside reader", outside_reply, MARKDOWN),
         ("nested post", product.nested, MARKDOWN),
-        ("text", partial(convert, "text/csv"), TEXT),
-        ("feed", partial(convert, "application/xml"), FEEDS),
-        ("notebook", partial(convert, "application/json"), NOTEBOOKS),
         ("PDF text", pdf_text, PDF_TEXTS),
         ("search JSON", lambda text: search_reply(json.loads(text)), SEARCH_JSON),
         ("search HTML", lambda text: search_reply(product.scrape_results(text.encode())), SEARCH_HTML),
     ]
+    downloads = {
+        "text/html": [*HTML, *shapes_from_tests()],
+        "text/markdown": MARKDOWN,
+        "text/csv": TEXT,
+        "application/xml": FEEDS,
+        "application/json": NOTEBOOKS,
+    }
+    for kind, shapes in downloads.items():
+        yield from (Case(kind, partial(convert, kind), shape, content_type=kind) for shape in shapes)
+    groups.append(("HTML without links", html_without_links, HTML))
     for name, options in VIEWS.items():
         groups.append((f"Markdown view, {name}", partial(view, options), MARKDOWN))
         groups.append((f"text view, {name}", partial(view, options, is_markdown=False), TEXT))
@@ -292,6 +317,14 @@ class Growth:
             return math.inf
         return self.large / max(self.small, NOISE_SECONDS / WORST_RATIO)
 
+    @property
+    def thread_seconds(self) -> float:
+        """How long the largest such input would take that is still converted in a thread."""
+        if not self.case.content_type:
+            return 0
+        download = Download(URL, "local", self.case.content_type, grown(self.case.shape, self.case.chars).encode())
+        return self.large * product.LARGE_BYTES / product.effort(download, product.converter_for(download))
+
 
 def measure(case: Case) -> Growth:
     """A bad result is measured again, in case it was the machine's doing."""
@@ -323,7 +356,10 @@ def main(word: str = "") -> int:
     print("The slowest of those that are linear:\n")
     print_growths(sorted(growths[failed:], key=lambda each: each.large, reverse=True)[:ROWS])
     print(f"{failed} of {len(growths)} cases grow faster than linearly.")
-    return 1 if failed else 0
+    stalls = sorted(((each.thread_seconds, str(each.case)) for each in growths), reverse=True)
+    print("\nThe longest that a thread could be held:\n")
+    print_table(["Seconds"], {name: [f"{seconds:.1f}"] for seconds, name in stalls[:ROWS]})
+    return 1 if failed or stalls[0][0] > THREAD_SECONDS else 0
 
 
 if __name__ == "__main__":
