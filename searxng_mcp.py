@@ -4902,7 +4902,7 @@ def effort(download: Download, converter: Converter) -> float:
     if converter is text_page:
         return len(download.body)
     if converter is html_page:  # most bytes of a large page are scripts, which cost little
-        return len(download.body) / 5 + 50 * download.body.count(b"<")
+        return len(download.body) / 2 + 50 * download.body.count(b"<")
     return MARKUP_EFFORT * len(download.body)
 
 

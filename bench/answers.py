@@ -66,23 +66,23 @@ def serve_pages(world: World, folder: Path) -> None:
         return gzip.decompress((folder / "pages" / f"{path.rpartition('/')[2]}.gz").read_bytes()).decode()
 
     @cache
-    def converted(body: bytes) -> bytes:
-        return reply(simulated_markdown_new(source(json.loads(body)["url"])))
+    def converted(name: str) -> bytes:
+        return reply(simulated_markdown_new(source(name)))
 
     def page(request: Request) -> bytes:
         kind = "html" if request.path.endswith(".html") else "plain"
         return reply(source(request.path), kind=f"text/{kind}; charset=utf-8")
 
     world.site.serve("*", page)
-    world.markdown_new.serve("/", lambda request: converted(request.body))
+    world.markdown_new.serve("/", lambda request: converted(json.loads(request.body)["url"].rpartition("/")[2]))
     world.jina.serve("/", {}, 422)
 
 
-def hits_for(item: dict, items: list[dict]) -> dict:
+def pages_for(item: dict, items: list[dict]) -> list[str]:
     """The question's page, at a random place among two others of its set."""
     rng = random.Random(item["page"])
     others = sorted({each["page"] for each in items if each["set"] == item["set"]} - {item["page"]})
-    return results(*map(hit, rng.sample([item["page"], *rng.sample(others, 2)], 3)))
+    return rng.sample([item["page"], *rng.sample(others, 2)], 3)
 
 
 async def replies_to(item: dict, readers: dict[str, Tools], max_chars: int) -> dict[str, tuple[str, float]]:
@@ -121,7 +121,7 @@ async def main(folder: Path, max_chars: int, *, misses: bool) -> None:
             for name, setting in {"local": "local", "default readers": ""}.items()
         }
         for item in items:
-            world.searxng.serve("/search", hits_for(item, items))
+            world.searxng.serve("/search", results(*map(hit, pages_for(item, items))))
             for way, (text, seconds) in (await replies_to(item, readers, max_chars)).items():
                 for row in rows_of(item):
                     scores[way][row].append(is_answered(text, item))

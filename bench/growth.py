@@ -1,7 +1,7 @@
 """Grow repeated fragments tenfold through all that reads a stranger's text. Exits 1 if a time grows faster than that.
 
 It also exits 1 if an input that is converted in a thread, where it can't be stopped, could take too long there.
-Hand-picked fragments miss rules that nobody thought of, so each piece of HTML in the tests is grown in several ways too.
+Fragments that are picked by hand miss rules, so each piece of HTML in the tests is grown in several ways too.
 
 uv run bench/growth.py [WORD]        (Unix; with a word, only the cases whose names hold it)
 """
@@ -15,7 +15,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from heapq import nlargest
 
 from common import print_table
 
@@ -27,8 +28,7 @@ URL = "http://site.example/a/b"
 PAGE_CHARS = 200_000
 WORST_RATIO = 30  # linear work gives 10, and quadratic work 100
 NOISE_SECONDS = 0.03  # a shorter time says nothing about growth
-LIMIT_SECONDS = 3
-THREAD_SECONDS = 3  # the longest that a conversion may hold a thread
+LIMIT_SECONDS = 3  # which is also the longest that a conversion may hold a thread
 ROWS = 10
 
 # Fixed and repeated parts in turn, a fixed one first. In a repeated part, {n} counts up.
@@ -317,13 +317,11 @@ class Growth:
             return math.inf
         return self.large / max(self.small, NOISE_SECONDS / WORST_RATIO)
 
-    @property
-    def thread_seconds(self) -> float:
-        """How long the largest such input would take that is still converted in a thread."""
-        if not self.case.content_type:
-            return 0
+    @cached_property
+    def thread_chars(self) -> int:
+        """The size of the largest such input that is still converted in a thread."""
         download = Download(URL, "local", self.case.content_type, grown(self.case.shape, self.case.chars).encode())
-        return self.large * product.LARGE_BYTES / product.effort(download, product.converter_for(download))
+        return int(self.case.chars * product.LARGE_BYTES / product.effort(download, product.converter_for(download)))
 
 
 def measure(case: Case) -> Growth:
@@ -356,10 +354,12 @@ def main(word: str = "") -> int:
     print("The slowest of those that are linear:\n")
     print_growths(sorted(growths[failed:], key=lambda each: each.large, reverse=True)[:ROWS])
     print(f"{failed} of {len(growths)} cases grow faster than linearly.")
-    stalls = sorted(((each.thread_seconds, str(each.case)) for each in growths), reverse=True)
+    conversions = [each for each in growths if each.case.content_type]
+    suspects = nlargest(ROWS, conversions, key=lambda each: each.large * each.thread_chars)
+    stalls = {str(each.case): cpu_seconds(each.case, each.thread_chars) for each in suspects}
     print("\nThe longest that a thread could be held:\n")
-    print_table(["Seconds"], {name: [f"{seconds:.1f}"] for seconds, name in stalls[:ROWS]})
-    return 1 if failed or stalls[0][0] > THREAD_SECONDS else 0
+    print_table(["Seconds"], {name: [f"{seconds:.1f}"] for name, seconds in stalls.items()})
+    return 1 if failed or math.inf in stalls.values() else 0
 
 
 if __name__ == "__main__":

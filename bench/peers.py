@@ -1,28 +1,36 @@
 """Run us and two other MCP servers in turn, over stdio, on the same loopback stub and the same real pages.
 
-uv run --compile-bytecode bench/peers.py WCXB_SPLIT [--all-domains] [--quick]        (Linux, with Node 22 on the PATH)
+uv run --compile-bytecode --with markdownify bench/peers.py WCXB_SPLIT QUESTIONS [--all-domains] [--quick]
+
+It needs Linux, and Node 22 on the PATH. QUESTIONS is the folder that bench/answers.py takes.
 """
 
 import argparse
 import asyncio
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import mean, median
 
 import mcp
+from answers import UNSEARCHABLE_SETS, is_answered, pages_for, serve_pages
 from common import PROGRAM, Sample, load_wcxb, loopback_only, print_table, recall_and_f1
 from load import family_megabytes
 
-from test_searxng_mcp import Stub, children_of, hit, results
+from test_searxng_mcp import Request, Stub, World, children_of, hang, hit, results
 
 PAGES, SEARCHES, STARTS = 128, 50, 9
+LATENCY_SECONDS = 0.3
+QUESTIONS_ASKED = 24
+FIRST_CALLS = 4  # in which a service that hangs may still have its head start
 
 
 @dataclass(frozen=True)
@@ -138,6 +146,79 @@ async def start_times(contenders: list[Contender], stub: Stub, page: str) -> dic
     return {name: median(values) for name, values in times.items()}
 
 
+def delay(stub: Stub) -> None:
+    """Make every reply of a stub wait, as one from across the internet does."""
+
+    def delayed(route: bytes | Callable[[Request], bytes]) -> Callable[[Request], object]:
+        def pick(request: Request) -> object:
+            async def send(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+                body = route(request) if callable(route) else route
+                await asyncio.sleep(LATENCY_SECONDS - (time.perf_counter() - asked))
+                writer.write(body.replace(b"\r\n", b"\r\nconnection: close\r\n", 1))
+
+            asked = time.perf_counter()
+            return send
+
+        return pick
+
+    stub.routes = {path: delayed(route) for path, route in stub.routes.items()}
+
+
+async def way_to_answer(contender: Contender, client: mcp.Client, item: dict, urls: list[str]) -> tuple[float, ...]:
+    """The seconds, calls and characters until the answer is in hand: a search, and then its hits in their order."""
+    one_call = {"read_top": 3} if contender.name == "searxng-mcp" else {}
+    calls = [await timed(client, contender.search_tool, query=item["question"], **one_call)]
+    for url in urls:
+        if not is_answered(calls[-1][1], item):
+            calls.append(await timed(client, contender.read_tool, url=url, **contender.whole_page))
+    return sum(ms for ms, _ in calls) / 1000, len(calls), sum(len(text) for _, text in calls)
+
+
+async def felt(contender: Contender, folder: Path, *, readers_hang: bool) -> list[str]:
+    """We run in this process, as only there can the default readers be pointed at stubs."""
+    items = json.loads((folder / "questions.json").read_bytes())
+    askable = [each for each in items if each["kind"] != "absent" and each["set"] not in UNSEARCHABLE_SETS]
+    is_ours = contender.name == "searxng-mcp"
+    ways = []
+    async with AsyncExitStack() as stack:
+        world = await World(stack).start()
+        serve_pages(world, folder)
+        asked = askable[:: len(askable) // QUESTIONS_ASKED][:QUESTIONS_ASKED]
+        site = "http://site.example" if is_ours else world.site.url
+        urls = [[f"{site}/{at}/{page}" for page in pages_for(item, items)] for at, item in enumerate(asked)]
+        for url in (url for group in urls for url in group if url.endswith(".html")):
+            world.markdown_new.routes["/"](Request("POST", "/", {}, json.dumps({"url": url}).encode()))  # in advance
+        for stub in (world.site, world.markdown_new, world.jina):
+            delay(stub)
+        if readers_hang:
+            world.markdown_new.routes = world.jina.routes = {"*": hang}
+        if is_ours:
+            client = (await stack.enter_async_context(world.client(head_start=3, SEARXNG_MCP_READERS=""))).client
+        else:
+            client = await stack.enter_async_context(connected(contender, world.searxng))
+        for item, group in zip(asked, urls, strict=True):
+            world.searxng.routes = {}
+            world.searxng.serve("/search", results(*(hit(0, url=url) for url in group)))
+            delay(world.searxng)
+            ways.append(await way_to_answer(contender, client, item, group))
+    seconds, calls, characters = zip(*ways, strict=True)
+    return [
+        f"{seconds[0]:.2f}",
+        f"{median(seconds[FIRST_CALLS:]):.2f}",
+        f"{mean(calls):.2f}",
+        f"{mean(characters):,.0f}",
+    ]
+
+
+async def print_felt(ours: Contender, peer: Contender, folder: Path) -> None:
+    rows = {
+        ours.name: await felt(ours, folder, readers_hang=False),
+        f"{ours.name}, both readers hanging": await felt(ours, folder, readers_hang=True),
+        peer.name: await felt(peer, folder, readers_hang=False),
+    }
+    print_table(["First question, s", "From the fifth on, median s", "Calls", "Characters"], rows)
+
+
 def choose_samples(split: str, *, all_domains: bool) -> list[Sample]:
     """Spread evenly over the split."""
     pool = [each for each in load_wcxb(split) if all_domains or each.held_out]
@@ -145,7 +226,8 @@ def choose_samples(split: str, *, all_domains: bool) -> list[Sample]:
     return [pool[n * len(pool) // count] for n in range(count)]
 
 
-async def main(samples: list[Sample], contenders: list[Contender]) -> None:
+async def main(samples: list[Sample], contenders: list[Contender], questions: Path) -> None:
+    await print_felt(contenders[0], contenders[1], questions)
     async with aclosing(await Stub().start()) as stub:
         for each in samples:
             stub.serve(f"/{each.name}", each.html, kind="text/html; charset=utf-8")
@@ -171,12 +253,12 @@ async def main(samples: list[Sample], contenders: list[Contender]) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("split")
+    parser.add_argument("questions", type=Path)
     parser.add_argument("--all-domains", action="store_true", help="also take pages of the domains that were tuned on")
     parser.add_argument("--quick", action="store_true", help="leave out mcp-server-fetch, which takes minutes")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(
-            main(choose_samples(given.split, all_domains=given.all_domains), install(scratch, quick=given.quick))
-        )
+        chosen = choose_samples(given.split, all_domains=given.all_domains)
+        asyncio.run(main(chosen, install(scratch, quick=given.quick), given.questions))
