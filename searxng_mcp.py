@@ -5,24 +5,21 @@
 # ///
 """Search through SearXNG and read URLs as Markdown: as an MCP server, as a command, or as three Python functions.
 
-The sections, in order. Each uses only names from those above it, and those above Scheduling are pure.
+Part one, down to the double-ruled banner, is the whole program. This is the way of one search(read_top=3) through it:
 
-    Errors            the failures that become an error result or an exit status
-    Settings          what the environment sets, and the parsers that it shares with tool arguments
-    Requests          each tool's parameters, from which its schema, flags and function are made
-    HTML to Markdown  parse a page, select its main content, write CommonMark
-    Documents         a page's text with its headings and passages, and their ranking
-    Page views        section, deep link, outline, passages, exact matches, paging
-    Converters        from bytes to a page: HTML, Markdown, text, PDF, office files, notebooks, feeds
-    Scheduling        the first N that succeed, the cache, and worker processes
-    Guarded HTTP      every request: address guard, proxies, redirects, size limit
-    SearXNG           queries, replies in JSON and HTML, failover, the embedded instance
-    Sources           GitHub, Stack Exchange, Wikipedia, arXiv, markdown.new, Jina and the local reader
-    Reader            which URLs may leave the machine, and the race between sources
-    Replies           search results and batches, fitted to their budget
-    Tools             the three tools, and their form as Python functions
-    Transports        stdio and Streamable HTTP
-    Command line      search, read, check and main()
+ 1. A transport, the command line or a Python function hands the raw arguments to App.call.
+ 2. Tool.parse makes a SearchRequest of them, forgiving what has a plain meaning.
+ 3. Searxng.search asks the first instance that answers. It may be an Embedded one that we start ourselves.
+ 4. The hits are held to the query's site: and dates, and those of several queries are merged.
+ 5. App.read_top gives the first three hits to the Reader, and the next hit replaces one that fails.
+ 6. Reader.tiers_for decides whether a URL may leave this machine.
+ 7. Reader.race tries the site's API, markdown.new, Jina and the local reader, until one gives a good page.
+ 8. A converter makes a Page of the download, which is cached whole.
+ 9. The passages of the three pages compete in one ranking, and the best come with their lists, tables and code.
+10. Listing fits the hits, the passages and any notes into max_chars.
+
+Part two is what the program carries along: sites, search results, HTTP, scheduling, views, converters and HTML.
+No two sections depend on each other, even by way of others.
 """
 
 from __future__ import annotations
@@ -131,7 +128,7 @@ log = logging.getLogger("searxng_mcp")
 # ---------------------------------------------------------------------------------------------------------------------
 # Errors
 #
-# For later sections: all of them.
+# The failures that become an error result or an exit status.
 # ---------------------------------------------------------------------------------------------------------------------
 
 
@@ -180,9 +177,117 @@ def as_failure(error: Exception) -> Failure:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
+# Helpers
+#
+# Small functions on text, lists and JSON that many sections use.
+# ---------------------------------------------------------------------------------------------------------------------
+
+CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+INVISIBLE = re.compile("[\x01-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\U000e0000-\U000e007f]")
+
+
+def replace_surrogates(text: str) -> str:
+    """One lone surrogate would fail a request, or end a stdio server in a reply."""
+    return text.encode("utf-8", "replace").decode()
+
+
+def word_set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+def as_list(value: Json) -> list[Json]:
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
+
+
+def number(value: str | None, default: int) -> int:
+    match = value and re.match(r"\s*(\d{1,9})", value)
+    return int(match[1]) if match else default
+
+
+def one_line(text: str) -> str:
+    if text.replace("\0", "").isprintable() and "  " not in text:  # most text is one line already
+        return text.strip()
+    return " ".join(INVISIBLE.sub("", text).split())
+
+
+def join_filled(separator: str, *parts: str) -> str:
+    return separator.join(filter(None, parts))
+
+
+def short_date(text: str) -> str:
+    return re.sub(r"^(\d{4})[-/](\d\d)[-/](\d\d)(?!\d).*", r"\1-\2-\3", one_line(text))
+
+
+def clip(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    return text[: most - 1].rstrip() + "…" if most > 0 else ""
+
+
+def fitting(items: Iterable[T], budget: int, size: Callable[[T], int]) -> list[T]:
+    """The first items whose sizes fit in the budget."""
+    kept = []
+    for item in items:
+        budget -= size(item)
+        if budget < 0:
+            break
+        kept.append(item)
+    return kept
+
+
+def spaced_size(text: str) -> int:
+    return len(text) + 2
+
+
+def share_fairly(shows: Sequence[Callable[[int], str]], budget: int) -> list[str]:
+    """Give each an equal part of the budget, and what the short ones leave to the long ones."""
+    texts = [show(budget) for show in shows]
+    shortest_first = sorted(range(len(texts)), key=lambda index: len(texts[index]))
+    for done, index in enumerate(shortest_first):
+        share = budget // (len(texts) - done)
+        if len(texts[index]) > share:
+            texts[index] = shows[index](share)
+        budget -= len(texts[index])
+    return texts
+
+
+def plain(value: Json) -> str:
+    """One line of text for a field that may hold anything."""
+    if isinstance(value, (str, int, float)):
+        return one_line(str(value))
+    if isinstance(value, dict):
+        value = list(value.values())
+    return join_filled(", ", *map(plain, as_list(value)))
+
+
+def short_text(value: Json) -> str:
+    return clip(plain(value), 80)
+
+
+def pairs_text(pairs: Iterable[Json]) -> str:
+    return "; ".join(f"{plain(name)}: {plain(value)}" for name, value in pairs if value)
+
+
+def parse_json(text: str) -> Json:
+    """None if it is not JSON."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return None
+
+
+Progress = Callable[[str], Awaitable[None]]
+
+
+async def no_progress(_message: str) -> None:
+    pass
+
+
+# ---------------------------------------------------------------------------------------------------------------------
 # Settings
 #
-# For later sections: the limits, the parsers, EMBEDDED, Config, HttpConfig, read_settings.
+# What the environment sets, and the parsers that settings share with the arguments of the tools.
 # ---------------------------------------------------------------------------------------------------------------------
 
 MAX_QUERY_CHARS = 2_000
@@ -197,11 +302,6 @@ Network = IPv4Network | IPv6Network
 Settings = TypeVar("Settings", "Config", "HttpConfig")
 # A parser takes a value as a person or a model gave it. Its ValueError completes the sentence "NAME takes ...".
 Parser = Callable[[Json], Any]
-
-
-def replace_surrogates(text: str) -> str:
-    """One lone surrogate would fail a request, or end a stdio server in a reply."""
-    return text.encode("utf-8", "replace").decode()
 
 
 def text_of(value: Json, most: int = MAX_QUERY_CHARS) -> str:
@@ -504,7 +604,7 @@ def read_settings(kind: type[Settings], environ: Mapping[str, str]) -> Settings:
 # ---------------------------------------------------------------------------------------------------------------------
 # Requests
 #
-# For later sections: the limits, Parameter, SearchRequest, ReadRequest, BatchRequest, paragraph_numbers.
+# Each tool's parameters. Its schema, its checks, its flags and its Python function are all made from these.
 # ---------------------------------------------------------------------------------------------------------------------
 
 MAX_URLS = 10
@@ -671,56 +771,5272 @@ class BatchRequest(View):
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# HTML to Markdown
+# Tools
 #
-# A page is parsed into marked nodes, mended where its look depends on styles or scripts, pruned to its main content,
-# and written out. Later sections may use most_chars, CAMEL_HUMP, convert_html, html_to_markdown, json_ld_facts,
-# Conversion, Facts, Section and Span, and the helpers word_set, as_list, number, one_line, join_filled, short_date,
-# absolute, link_target, literal, escape_inline, escape_block, fenced and LITTLE_TEXT.
+# What each tool does, and the registry of their names. Every interface calls them through App.call.
 # ---------------------------------------------------------------------------------------------------------------------
+
+READ_TOP_SECONDS = 9
+GIVEN_OFFSET = re.compile(r"offset=(\d{1,10})")
+# Other servers' names, once camelCase is made snake_case.
+ALIASES = {
+    "limit": "max_results",
+    "max_length": "max_chars",
+    "num_results": "max_results",
+    "pageno": "page",
+    "prompt": "query",
+    "q": "query",
+    "queries": "query",
+    "start_char": "offset",
+    "start_index": "offset",
+    "url": "urls",
+}
+Arguments = dict[str, Json]  # as a caller gave them
+JSON_TYPES = {str: "string", int: "integer", bool: "boolean", Sequence[str]: "array"}
+
+
+class App:
+    """The tools, and the state that they share. Each takes its request, notes for its reply, and a way to report."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.web = Web(config)
+        self.workers = Workers(config)
+        shared = Cache(config)
+        self.searxng = Searxng(config, self.web, shared)
+        self.reader = Reader(config, self.web, shared, self.workers)
+
+    async def aclose(self) -> None:
+        self.workers.retire()
+        await self.searxng.embedded.aclose()
+        await self.web.aclose()
+
+    async def call(self, tool: Tool, given: Arguments, progress: Progress = no_progress) -> Reply:
+        """Run a tool on raw arguments. Every interface comes through here."""
+        request, notes = tool.parse(given, self.config.max_chars)
+        try:
+            with deadline(MAX_CALL_SECONDS):
+                reply = await tool.run(self, request, notes, progress)
+        except Exception as error:
+            failure = as_failure(error)
+            raise type(failure)(replace_surrogates(clip(str(failure), request.max_chars))) from None
+        for page in reply.pages:
+            page.given_offsets.update(map(int, GIVEN_OFFSET.findall(reply.text)))
+        return replace(reply, text=replace_surrogates(reply.text))
+
+    async def search(self, request: SearchRequest, notes: list[str], progress: Progress) -> Reply:
+        results = await self.searxng.search(request)
+        self.reader.note_found(results.hits)
+        is_json = request.format == "json"
+        listing = Listing(request, results, {}, JsonFormat() if is_json else MarkdownFormat())
+        if not request.read_top:
+            return Reply(listing.text(notes), is_json=is_json)
+        outcomes = await self.read_top(results.hits, min(request.read_top, request.max_results), progress)
+        text = await self.workers.in_thread(replace(listing, outcomes=outcomes).text, notes)
+        return Reply(text, successes(outcomes).values(), is_json)
+
+    async def read_top(self, hits: list[Hit], wanted: int, progress: Progress) -> dict[int, Page | Failure]:
+        """The next hit takes the place of one that fails or is slow."""
+        head_start = self.config.head_start_seconds
+        return await first_to_succeed(
+            [at for at, hit in enumerate(hits) if hit.url][: wanted + MAX_READ_TOP],
+            lambda at: self.reader.read(ReadRequest(hits[at].url.partition("#")[0])),
+            wanted=wanted,
+            patience=lambda _: head_start * 4 / 3,  # lets the second tier have a try
+            end=anyio.current_time() + min(READ_TOP_SECONDS, head_start * 3),
+            progress=progress,
+        )
+
+    async def read_url(self, request: ReadRequest, notes: list[str], _progress: Progress) -> Reply:
+        page = await outcome_of(self.reader.read(request))
+        if isinstance(page, Failure):
+            raise Failure(could_not_read(request.url, page, request.max_chars))
+        budget = request.max_chars - len(with_notes(" ", notes)) + 1
+        text = await self.workers.view(page, partial(show_page, page, request, budget))
+        return Reply(with_notes(text, notes), [page])
+
+    async def read_urls(self, request: BatchRequest, notes: list[str], progress: Progress) -> Reply:
+        outcomes = await all_outcomes(request.each(), self.reader.read, progress)
+        text = await self.workers.in_thread(show_batch, outcomes, request.max_chars, notes)
+        if not successes(outcomes):
+            raise Failure(text)
+        return Reply(text, successes(outcomes).values())
+
+
+def is_unset(name: str, value: Json) -> bool:
+    """Models say so in many ways, but "None" is also a thing to look for."""
+    if not isinstance(value, str):
+        return value in (None, [])
+    if name in ("query", "find", "section"):
+        return not value.strip()
+    return value.strip().lower() in ("", "null", "none")
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A kind of request with what runs it. The first parameter is the one that is required."""
+
+    title: str
+    kind: Any
+    run: Callable[[App, Any, list[str], Progress], Awaitable[Reply]]
+    summary: str = ""  # in place of the request's docstring
+    defaults: Arguments = field(default_factory=dict)
+
+    @property
+    def about(self) -> str:
+        return self.summary or one_line(self.kind.__doc__)
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        hints = get_type_hints(self.kind)
+        parameters = inspect.signature(self.kind).parameters.values()
+        return inspect.Signature(
+            [each.replace(annotation=hints[each.name]) for each in parameters], return_annotation=str
+        )
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        hints = get_type_hints(self.kind, include_extras=True)
+        return {name: get_args(hints[name])[1] for name in self.signature.parameters}
+
+    def parameter_schema(self, name: str) -> Json:
+        parameter = self.parameters[name]
+        annotation = self.signature.parameters[name].annotation
+        schema: Json = {"type": JSON_TYPES[annotation]}
+        if name in self.defaults:
+            schema["description"] = f"Default {self.defaults[name]}"
+        elif parameter.about:
+            schema["description"] = parameter.about
+        if parameter.choices:
+            schema["enum"] = list(parameter.choices)
+        if schema["type"] == "array":
+            schema["items"] = {"type": "string"}
+        return schema
+
+    def schema(self, max_chars: int) -> Json:
+        properties = {name: self.parameter_schema(name) for name in self.parameters}
+        properties["max_chars"]["description"] += f"; default {max_chars}"
+        return {"type": "object", "properties": properties, "required": list(properties)[:1]}
+
+    def own_name(self, key: str) -> str:
+        name = CAMEL_HUMP.sub("_", key).replace("-", "_").lower()
+        return name if name in self.parameters else ALIASES.get(name, name)
+
+    def parse(self, given: Arguments, max_chars: int) -> tuple[Any, list[str]]:
+        """The request, and a note on any arguments that are unknown."""
+        values = {"max_chars": max_chars, **self.defaults}
+        unknown = []
+        further_queries: list[str] = []
+        for key in sorted(given, key=self.parameters.__contains__):  # our own names come last, and win
+            name = self.own_name(key)
+            value = given[key]
+            if is_unset(name, value):
+                continue
+            if name == "query" and (key == "queries" or isinstance(value, list)):
+                value, *further_queries = parse_value(key, query_list, value) or [""]
+            if name in self.parameters:
+                values[name] = parse_value(short_text(key), self.parameters[name].parse, value)
+            elif name == "include_content" and "read_top" in self.parameters:
+                values["read_top"] = MAX_READ_TOP if parse_value(key, boolean, value) else 0
+            else:
+                unknown.append(plain(key))
+        if "more_queries" in self.parameters:
+            values["more_queries"] = (*further_queries, *values.get("more_queries", ()))
+        elif further_queries:
+            values["query"] = " ".join([values["query"], *further_queries])
+        notes = [f"Ignored unknown arguments: {clip(', '.join(unknown), 60)}."] if unknown else []
+        required = next(iter(self.parameters))
+        if not values.get(required):
+            raise BadArgument(" ".join([f"{required} is required.", *notes]))
+        return self.kind(**values), notes
+
+
+SEARCH = Tool("Search the web", SearchRequest, App.search)
+READ = Tool("Read a URL", ReadRequest, App.read_url)
+TOOLS = {
+    "search": SEARCH,
+    "read_url": READ,
+    "read_urls": Tool("Read several URLs", BatchRequest, App.read_urls),
+    "web_search": SEARCH,
+    "search_news": replace(
+        SEARCH,
+        summary="Search the news of the last week. Returns ranked titles, URLs, dates and snippets.",
+        defaults={"categories": "news", "time_range": "week", "max_results": 10},
+    ),
+    "search_and_read": replace(
+        SEARCH,
+        summary="Search the web and read the top hits. Returns ranked results with the passages that match the query.",
+        defaults={"read_top": 3},
+    ),
+    "get_content": READ,
+    "fetch": READ,
+}
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Python functions
+#
+# The tools as async methods and as plain functions, for a program that imports this file.
+# ---------------------------------------------------------------------------------------------------------------------
+
+Method = Callable[Concatenate["Tools", P], Coroutine[Any, Any, str]]
+
+
+def describe(function: Any, name: str, *first: inspect.Parameter) -> None:
+    """Give a function the name, signature and docstring of a tool, which is where agent frameworks look."""
+    tool = TOOLS[name]
+    parameters = tool.signature.parameters.values()
+    lines = [f"    {key}: {each.help}" for key, each in tool.parameters.items()]
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = "\n".join([tool.about, "", "Args:", *lines])
+    function.__signature__ = tool.signature.replace(parameters=[*first, *parameters])
+    function.__annotations__ = {each.name: each.annotation for each in parameters} | {"return": str}
+
+
+def as_method(name: str, _request: Callable[P, object]) -> Method[P]:
+    """The request's class is passed so that type checkers see its parameters."""
+    signature = TOOLS[name].signature
+    defaults = {key: each.default for key, each in signature.parameters.items()}
+
+    async def method(self: Tools, /, *args: P.args, **kwargs: P.kwargs) -> str:
+        arguments = signature.bind(*args, **kwargs).arguments
+        given = {key: value for key, value in arguments.items() if value != defaults[key]}
+        return (await self._app.call(TOOLS[name], given)).text
+
+    describe(method, name, inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY))
+    return method
+
+
+class Tools:
+    """The three tools as async methods, with the settings of the environment: `async with Tools() as tools`."""
+
+    def __init__(self, config: Config | None = None) -> None:
+        self._app = App(config or read_settings(Config, os.environ))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._app.aclose()
+
+    search = as_method("search", SearchRequest)
+    read_url = as_method("read_url", ReadRequest)
+    read_urls = as_method("read_urls", BatchRequest)
+
+
+class LastingExecutor(ThreadPoolExecutor):
+    """For the lookups of names. The standard executor refuses work once the main thread has ended."""
+
+    def submit(self, work: Callable[..., T], /, *arguments: Any, **_: Any) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(anyio.to_thread.run_sync(work, *arguments), asyncio.get_running_loop())
+
+
+class Background:
+    """The thread in which the functions run, and the tools for the latest settings."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self.loop.set_default_executor(LastingExecutor())
+        self.tools: dict[Config, Tools] = {}
+        self.calls: Counter[Config] = Counter()
+        threading.Thread(target=self.loop.run_forever, name="searxng-mcp", daemon=True).start()
+
+    async def call(self, config: Config, work: Callable[[Tools], Awaitable[str]]) -> str:
+        self.calls[config] += 1
+        try:
+            while outdated := next((each for each in self.tools if not self.calls[each]), None):
+                await self.tools.pop(outdated).__aexit__()
+            if config not in self.tools:
+                self.tools[config] = Tools(config)
+            return await work(self.tools[config])
+        finally:
+            self.calls[config] -= 1
+
+
+BACKGROUND_LOCKS: dict[int, threading.Lock] = {}  # by process, since a fork may inherit a lock that is held
+
+
+@cache
+def background(_process_id: int) -> Background:
+    return Background()
+
+
+def as_function(method: Method[P]) -> Callable[P, str]:
+    def function(*args: P.args, **kwargs: P.kwargs) -> str:
+        with BACKGROUND_LOCKS.setdefault(os.getpid(), threading.Lock()):
+            thread = background(os.getpid())
+        call = thread.call(read_settings(Config, os.environ), lambda tools: method(tools, *args, **kwargs))
+        future = asyncio.run_coroutine_threadsafe(call, thread.loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    describe(function, method.__name__)
+    return function
+
+
+search = as_function(Tools.search)
+read_url = as_function(Tools.read_url)
+read_urls = as_function(Tools.read_urls)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# SearXNG
+#
+# The client: it writes a query, judges the results, fails over between instances, and can run one of its own.
+# ---------------------------------------------------------------------------------------------------------------------
+
+START_ONE = (
+    "Run with --embedded (or SEARXNG_URL=embedded) for a private SearXNG, set SEARXNG_URL to a running one, "
+    "or start one: docker run -d -p 127.0.0.1:8888:8080 searxng/searxng"
+)
+CREDENTIALS = "check SEARXNG_URL, and put any credentials in it or in SEARXNG_HEADERS"
+LIMITER = (
+    "its limiter refused the search; turn the limiter off, or add this machine's address to pass_ip in limiter.toml"
+)
+SEARCH_COMMAND = r"(?:!!|[!:]\w|<\d+(?!\S))"  # a word that SearXNG takes for a bang, a language or a timeout
+COMMAND_WORD = re.compile(rf"(?<!\S){SEARCH_COMMAND}\S*")
+BEFORE_COMMAND = re.compile(rf"(?<!\s)\s++(?={SEARCH_COMMAND})")
+# SearXNG answers a query that starts with one of these in lower case by itself, and asks no engine.
+ANSWERER_KEYWORD = re.compile(r"(?:random|min|max|avg|sum|range|prod) ")
+PHRASE = re.compile(r'(?<!\S)(-?"[^"]*")')
+SITE_OPERATOR = re.compile(r"""(?<![^\s(])(-?)site:["']?(?:https?://)?[*.]*+([^\s"'()]+)["']?""", re.I)
+SEARCH_OPERATOR = re.compile(r"(?<![^\s(])(?:-[^\s-]\S*|(?:site|after|before|filetype|ext):\S+|OR\b|in(?:title|url):)")
+DATE_OPERATOR = re.compile(r"(?<![^\s(])(after|before):(\d{4})(?:[-/](\d\d?))?(?:[-/](\d\d?))?\b", re.I)
+RANGE_DAYS = {"day": 1, "week": 7, "month": 31, "year": 366}
+MAX_GET_BYTES = 3_500  # what fits in the request buffers of uWSGI and nginx
+
+# --- Enforcing site: and dates ---
+
+
+def is_on_site(url: str, site: str) -> bool:
+    host, path, _ = split_url(url)
+    site_host, site_path, _ = split_url(site.rstrip(",."))
+    if ":" not in site_host:
+        host = host.partition(":")[0]
+    if not f".{host}".endswith(f".{site_host}"):
+        return False
+    prefix = site_path.partition("*")[0].lower()
+    return path.lower().startswith(prefix)
+
+
+def is_wanted(hit: Hit, sites: list[tuple[str, str]]) -> bool:
+    """Enforce site: and -site:, which some engines ignore. Each site comes with its minus, if it has one."""
+    if any(is_on_site(hit.url, site) for minus, site in sites if minus):
+        return False
+    matches = [is_on_site(hit.url, site) for minus, site in sites if not minus]
+    return any(matches) or not matches
+
+
+def date_limits(request: SearchRequest) -> tuple[str, str]:
+    """The first day that a hit may be dated, and the first that is too late, in a form that compares as text."""
+    limits = {"after": "", "before": "9"}
+    for operator, *parts in DATE_OPERATOR.findall(PHRASE.sub("", request.query)):
+        limits[operator.lower()] = "-".join(part.zfill(2) for part in parts if part)
+    if request.time_range:
+        earliest = datetime.now(UTC) - timedelta(RANGE_DAYS[request.time_range] + 1)  # a day more, for time zones
+        limits["after"] = max(limits["after"], earliest.date().isoformat())
+    return limits["after"], limits["before"]
+
+
+def is_timely(hit: Hit, after: str, before: str) -> bool:
+    """Some engines ignore time_range, after: and before:. A hit that states no date is given the benefit."""
+    date = hit.details.get("published", "")
+    return not re.fullmatch(r"\d{4}-\d\d-\d\d", date) or after <= date < before
+
+
+# --- What an instance offers ---
+
+PROVEN_SPARES = ("bing", "yahoo", "mwmbl")  # they have answered addresses that all the default engines had blocked
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    shortcut: str
+    categories: list[str]
+    is_enabled: bool
+    has_pages: bool
+    has_time_range: bool
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """An instance's /config. It is empty if that can't be had."""
+
+    engines: Sequence[Engine] = ()
+    categories: Sequence[str] = ()
+
+    def memory(self) -> int:
+        return 1000 + 500 * len(self.engines)
+
+    def checked(self, request: SearchRequest) -> SearchRequest:
+        if not self.engines:
+            return request
+        engines = sorted(self.engines, key=attrgetter("is_enabled"), reverse=True)
+        spellings = {each.shortcut.lower(): each.name for each in engines}
+        spellings |= {each.name.lower(): each.name for each in engines}
+        return replace(
+            request,
+            engines=known_names("engines", request.engines, spellings),
+            categories=known_names("categories", request.categories, {name.lower(): name for name in self.categories}),
+        )
+
+    def chosen(self, request: SearchRequest) -> list[Engine]:
+        names = request.engines.split(",")
+        categories = set(request.categories.split(",")) if request.categories or request.engines else {"general"}
+        return [
+            engine
+            for engine in self.engines
+            if engine.name in names or (engine.is_enabled and not categories.isdisjoint(engine.categories))
+        ]
+
+    def spare_engines(self, request: SearchRequest, results: Results) -> str:
+        """A few web engines that are off by default, where a search has no hits and one of its web engines failed."""
+        web_engines = [engine for engine in self.engines if engine.has_pages and "general" in engine.categories]
+        if results.hits or not any(engine.name in results.failed for engine in web_engines):
+            return ""
+        usable = (engine for engine in web_engines if not engine.is_enabled and not lacking_feature(engine, request))
+        names = [engine.name for engine in usable if engine.name not in results.failed]
+        names.sort(key=PROVEN_SPARES.__contains__, reverse=True)
+        return ",".join(names[:3])
+
+
+def parse_catalog(about: Json) -> Catalog:
+    engines = [
+        Engine(
+            name=str(each["name"]),
+            shortcut=str(each.get("shortcut")),
+            categories=list(map(str, each["categories"])),
+            is_enabled=bool(each.get("enabled")),
+            has_pages=bool(each.get("paging")),
+            has_time_range=bool(each.get("time_range_support")),
+        )
+        for each in about["engines"]
+    ]
+    return Catalog(engines, list(map(str, about["categories"])))
+
+
+def known_names(kind: str, given: str, spellings: dict[str, str]) -> str:
+    """SearXNG would drop an unknown name, and run a general search without a word."""
+    names = list(filter(None, given.lower().split(",")))
+    for name in names:
+        if name not in spellings:
+            valid = list(spellings.values())
+            listed = ", ".join(dict.fromkeys(difflib.get_close_matches(name, valid) + valid))
+            raise BadArgument(f'{kind} has the unknown name "{clip(name, 40)}". Valid: {clip(listed, 1500)}')
+    return ",".join(spellings[name] for name in names)
+
+
+def lacking_feature(engine: Engine, request: SearchRequest) -> str:
+    """The parameter for which SearXNG skips an engine, without a trace."""
+    if request.time_range and not engine.has_time_range:
+        return "time_range"
+    return "page" if request.page > 1 and not engine.has_pages else ""
+
+
+def skipping_notes(chosen: list[Engine], request: SearchRequest) -> Iterator[str]:
+    for name in ("time_range", "page"):
+        if skipped := [engine.name for engine in chosen if lacking_feature(engine, request) == name]:
+            which = "None of the engines supports" if len(skipped) == len(chosen) else "Some engines don't support"
+            listed = clip(", ".join(skipped), 150)
+            yield f"{which} {name}, so SearXNG skipped {listed}."
+
+
+def is_outage(results: Results, asked: list[Engine]) -> bool:
+    """Some failed engine is the normal state. It is an outage if every web engine failed, or we can't tell which."""
+    is_answered = any(extra.kind in ("answers", "infoboxes") for extra in results.extras)
+    if results.hits or is_answered or not results.failed:
+        return False
+    web_engines = [engine for engine in asked if engine.has_pages] or asked
+    return all(engine.name in results.failed for engine in web_engines)
+
+
+def judged(results: Results, request: SearchRequest, catalog: Catalog) -> Results:
+    """The results that are wanted, with what their engines' limits mean for them."""
+    chosen = catalog.chosen(request)
+    asked = [engine for engine in chosen if not lacking_feature(engine, request)]
+    notes = [*results.notes, *skipping_notes(chosen, request)]
+    if spares := not results.notes and catalog.spare_engines(request, results):
+        notes.append(f"Other engines may work: engines={spares}.")
+    if is_outage(results, asked):
+        advice = " ".join([*notes, "Try again later"])
+        raise Failure(f"no results, and these engines failed: {results.failures()}. {advice}")
+    sites = SITE_OPERATOR.findall(PHRASE.sub("", request.query))
+    on_site = [hit for hit in results.hits if is_wanted(hit, sites)]
+    if results.hits and not on_site:
+        notes.append("The site: filter removed every result.")
+    limits = date_limits(request)
+    hits = [hit for hit in on_site if is_timely(hit, *limits)]
+    if len(hits) < len(on_site):
+        notes.append(f"Left out, as dated outside the time asked for: {len(on_site) - len(hits)} of the results.")
+    if not results.hits and not chosen and (request.time_range or request.page > 1):
+        notes.append("The engines may lack time_range or page; try without.")
+    has_pages = not chosen or any(engine.has_pages for engine in asked)
+    return replace(results, hits=hits, notes=tuple(notes), has_pages=has_pages)
+
+
+# --- Asking ---
+
+
+def as_text(query: str) -> str:
+    """Start each command-like word with a quote. Within a phrase, that takes ending the phrase before it."""
+    parts = PHRASE.split(query[0].upper() + query[1:] if ANSWERER_KEYWORD.match(query) else query)
+    parts[::2] = (COMMAND_WORD.sub(r'"\g<0>"', part) for part in parts[::2])
+    parts[1::2] = (BEFORE_COMMAND.sub('" "', part) for part in parts[1::2])
+    return "".join(parts)
+
+
+def search_form(request: SearchRequest) -> dict[str, str]:
+    values = {
+        "q": as_text(request.query),
+        "pageno": str(request.page) if request.page > 1 else "",
+        "categories": request.categories,
+        "engines": request.engines,
+        "language": request.language,
+        "time_range": request.time_range,
+        "safesearch": request.safesearch and str(SAFESEARCH_LEVELS.index(request.safesearch)),
+        "locale": "en",  # of the reasons and labels, not of the results
+    }
+    return {name: value for name, value in values.items() if value}
+
+
+class Instance:
+    """One SearXNG."""
+
+    def __init__(self, url: URL, headers: Headers, web: Web, cache: Cache) -> None:
+        self.url = url
+        self.name = without_login(url)
+        self.headers = {"Accept": "application/json, text/html", **headers}  # the limiter insists on text/html
+        self.web = web
+        self.cache = cache
+        self.json_off_until = -math.inf
+
+    async def search(self, request: SearchRequest, limit_seconds: float) -> Results:
+        with deadline(limit_seconds):
+            if request.engines or request.categories:
+                request = (await self.catalog()).checked(request)
+            results = await self.ask(request)
+        return judged(results, request, await self.catalog())
+
+    async def catalog(self) -> Catalog:
+        async def fetch() -> Catalog:
+            with anyio.move_on_after(3):
+                response = await self.web.send(self.url.join("config"), self.headers)
+                if response.status >= 500:
+                    raise Failure(response.status_line)  # which, unlike an empty catalog, is not cached
+                return next(parse_each(parse_catalog, [response.json()]), Catalog())
+            return Catalog()
+
+        with suppress(Failure):
+            return await self.cache.get(self.name, fetch, Catalog.memory)
+        return Catalog()
+
+    async def ask(self, request: SearchRequest) -> Results:
+        """In JSON, or from the HTML page where JSON is off."""
+        form = search_form(request)
+        now = self.web.config.clock()
+        response = None if now < self.json_off_until else await self.send(form | {"format": "json"})
+        if response and response.status != 403:
+            reply = self.accepted(response).json()
+        else:
+            page = self.accepted(await self.send(form))
+            reply = await anyio.to_thread.run_sync(scrape_results, page.body)
+            if reply and response:
+                self.json_off_until = now + 3600
+        if not isinstance(reply, dict) or "results" not in reply:
+            raise Failure(f"its answer is not search results, perhaps a login page; {CREDENTIALS}")
+        return parse_results(reply)
+
+    async def send(self, form: dict[str, str]) -> Response:
+        encoded = urlencode(form)
+        if len(encoded) < MAX_GET_BYTES:
+            url = URL(f"{self.url}search?{encoded}")
+            return await self.web.send(url, self.headers)
+        headers = self.headers | {"Content-Type": "application/x-www-form-urlencoded"}
+        return await self.web.send(self.url.join("search"), headers, encoded.encode())
+
+    def accepted(self, response: Response) -> Response:
+        """No redirect is followed, since the query and the credentials would go along."""
+        if response.status == 200:
+            return response
+        if response.status == 429:
+            raise Failure(LIMITER)
+        if 300 <= response.status < 400:
+            location = response.headers.get("location", "").partition("?")[0]
+            target = without_login(absolute(self.name, location))
+            if target in (self.name, absolute(self.name, "/")):
+                raise Failure(LIMITER)
+            raise Failure(f"it redirects to {clip(target, 200)}; set SEARXNG_URL to the instance's final address")
+        if response.status == 400 and isinstance(response.json(), dict):  # every replica would refuse it
+            raise BadArgument(f"SearXNG refused the search: {clip(plain(response.json()), 200)}")
+        if response.status in (401, 403):
+            raise Failure(f"{response.status_line}; {CREDENTIALS}")
+        raise Failure(f"{response.status_line}; check SEARXNG_URL, with its path, and the instance's log")
+
+
+# --- The embedded instance ---
+
+SOURCE_SECONDS = 7 * 86_400  # engines change, and a copy that is weeks old gets blocked
+RENEWAL_PAUSE_SECONDS = 6 * 3_600  # between two attempts to renew a stale copy
+OLD_COPY_SECONDS = 30 * 86_400  # after which no process still runs from it
+START_SECONDS = 35  # that a search waits for a start, which goes on without it
+PIP_INSTALL = "pip install --quiet --compile-bytecode --python env --requirement requirements.txt"
+TESTED_COMMIT = "9fea41204fdfa7a5cfa15b0ebd12904c520478ce"  # it runs if the head of SearXNG's repository doesn't
+# What uv and SearXNG need of our environment. None of our own settings is among it.
+INHERITED = re.compile(
+    r"PATH|HOME|LANG|TE?MP(?:DIR)?|SYSTEMROOT|USERPROFILE|(?:LOCAL)?APPDATA|(?:LC|XDG|UV|SSL_CERT)_\w+|\w+_PROXY", re.I
+)
+ROUTING_VARIABLE = re.compile(r"\w+_PROXY|SSL_CERT_\w+", re.I)  # processes share an instance only if these are equal
+# This runs in SearXNG's folder, with its dependencies. It says its port and then nothing, as SearXNG's log has queries.
+SEARXNG_PROGRAM = """
+import atexit, contextlib, hmac, os, shutil, signal, sys, tempfile, threading, time, types
+
+KEY, IDLE_SECONDS = os.environ.pop("SHARING_KEY"), float(sys.argv[1])
+BURST, LONGEST_WAIT = 4, 15  # so many searches go out at once, and then one a second
+last_use = next_turn = -1e9
+turns = threading.Lock()
+
+def leave(*_):
+    shutil.rmtree(tempfile.tempdir, ignore_errors=True)
+    os._exit(0)
+
+def leave_when_unused(pipe):
+    os.read(pipe, 1)  # it returns when the process that started us has let go
+    while (seconds := last_use + IDLE_SECONDS - time.monotonic()) > 0:
+        time.sleep(seconds)
+    leave()
+
+def take_turn():
+    global next_turn
+    with turns:
+        turn = max(next_turn, time.monotonic() - BURST + 1)
+        wait = turn - time.monotonic()
+        if wait > LONGEST_WAIT:
+            return False
+        next_turn = turn + 1
+    time.sleep(max(wait, 0))
+    return True
+
+def gate(environ, respond):
+    global last_use
+    last_use = time.monotonic()
+    request = Request(environ)
+    if request.path == "/proof":
+        return Response(hmac.digest(KEY.encode(), request.query_string, "sha256"))(environ, respond)
+    if not hmac.compare_digest(request.headers.get("Sharing-Key", "").encode(), KEY.encode()):
+        return Response(status=401)(environ, respond)
+    if request.path == "/search" and not take_turn():
+        return Response('{"error": "too many searches are waiting; send one a second"}', 400)(environ, respond)
+    last_use = time.monotonic()
+    return app(environ, respond)
+
+tempfile.tempdir = tempfile.mkdtemp(prefix="searxng-mcp-")  # its databases have fixed names
+atexit.register(leave)
+signal.signal(signal.SIGTERM, leave)
+threading.Thread(target=leave_when_unused, args=[os.dup(0)], daemon=True).start()
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # on Windows, a read that waits on stdin can hang the loading of a DLL
+version = sys.modules["searx.version_frozen"] = types.ModuleType("version")  # or it would run git
+version.VERSION_STRING = version.VERSION_TAG = version.DOCKER_TAG = version.GIT_BRANCH = "embedded"
+version.GIT_URL = "https://github.com/searxng/searxng"
+if os.name == "nt":
+    sys.modules["pwd"] = types.ModuleType("pwd")
+import searx
+with contextlib.suppress(Exception):  # if its settings have changed their shape, we read its HTML page
+    searx.settings["search"]["formats"] = ["html", "json"]
+with contextlib.suppress(Exception):  # this plugin downloads its rules at the start, and dies if that fails
+    del searx.settings["plugins"]["searx.plugins.tracker_url_remover.SXNGPlugin"]
+from searx.webapp import app
+from werkzeug import Request, Response, serving
+if app.test_client().get("/search?q=avg+1+2").status_code != 200:  # it answers this without an engine
+    sys.exit("its searches fail")
+server = serving.make_server("127.0.0.1", 0, gate, threaded=True)
+last_use = time.monotonic()
+os.write(1, b"\\nport %d\\n" % server.port)
+for stream in (1, 2):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+server.serve_forever()
+"""
+
+
+def digest_of(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+
+
+def unpack_source(archive: bytes, folder: Path) -> None:
+    """Only the files that SearXNG runs from, without the folder that holds them all."""
+    try:
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            for member in tar:
+                if member.name.startswith("/") or ".." in re.split(r"[/\\]", member.name):
+                    raise Failure("its archive has a member that would unpack outside its folder")
+                name = member.name.removeprefix("./").partition("/")[2]
+                if member.isfile() and re.fullmatch(r"requirements\.txt|searx/[^:]+", name):
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / name).write_bytes(cast(IO[bytes], tar.extractfile(member)).read())
+    except (tarfile.TarError, EOFError, zlib.error):
+        raise Failure("its archive is damaged, or is no tar file") from None
+    if not (folder / "searx/webapp.py").exists():
+        raise Failure("its archive does not hold SearXNG")
+
+
+def announced_port(child: Child) -> int:
+    """The port of a SearXNG that has started. If it ends instead, the end of its output is the cause."""
+    said = []
+    with suppress(ValueError):  # we have closed the pipe
+        for line in child.stdout:
+            if port := re.fullmatch(rb"port (\d+)\s*", line):
+                return int(port[1])
+            said.append(line.decode(errors="replace"))
+    cause = one_line(re.sub(r"(?m)^(?:Traceback|  File |    (?!cause)).*", "", "".join(said)))
+    raise Failure(f"it did not start ({cause[-300:]}); check SEARXNG_SETTINGS_PATH if it is set")
+
+
+def age_seconds(path: Path) -> float:
+    with suppress(OSError):
+        return time.time() - path.stat().st_mtime
+    return math.inf
+
+
+@asynccontextmanager
+async def locked(file: Path) -> AsyncIterator[None]:
+    """One process at a time. SQLite's lock works on every system, and ends with the process that holds it."""
+    import sqlite3
+
+    file.touch()  # which fails if the folder is read-only
+    with closing(sqlite3.connect(file, timeout=0)) as database:
+        while True:
+            with suppress(sqlite3.OperationalError):
+                database.execute("BEGIN IMMEDIATE")
+                break
+            await anyio.sleep(0.05)
+        yield
+
+
+class Embedded(Instance):
+    """A private SearXNG, run from a copy of its source in the user's cache, and shared among that user's processes."""
+
+    def __init__(self, web: Web, cache: Cache) -> None:
+        super().__init__(EMBEDDED, {}, web, cache)
+        self.config = config = web.config
+        # SearXNG's pinned wheels lag behind new Pythons.
+        self.python = sys.executable if sys.version_info < (3, 15) else "3.14"
+        self.home = Path(config.cache_home, "searxng-mcp", digest_of(config.source)).expanduser().absolute()
+        self.environ = {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name)}
+        self.child: Child | None = None
+        self.job: Job[None] | None = None
+        self.failed_at = -math.inf
+
+    async def search(self, request: SearchRequest, limit_seconds: float) -> Results:
+        with deadline(START_SECONDS, "from its install, which goes on, "):
+            await self.start().result()
+        return await super().search(request, limit_seconds)
+
+    async def ask(self, request: SearchRequest) -> Results:
+        """Nobody has chosen its engines, so where they give nothing, a few others are tried."""
+        results = await super().ask(request)
+        spares = (await self.catalog()).spare_engines(request, results)
+        if not spares or request.engines:
+            return results
+        second = await super().ask(replace(request, engines=spares, categories=""))
+        note = f"The default engines gave nothing, so these were asked: {spares}."
+        return Results(second.hits, results.extras + second.extras, {**results.failed, **second.failed}, (note,))
+
+    def start(self) -> Job[None]:
+        """Searches that come together wait for one start, and those just after a failed one get its error."""
+        if not self.job or (self.job.task.done() and self.config.clock() > self.failed_at + 5):
+            self.job = Job(self.attach_or_launch)
+        return self.job
+
+    async def aclose(self) -> None:
+        if self.job:
+            self.job.scope.cancel()
+            await self.job.task
+        self.let_go()
+
+    def let_go(self) -> None:
+        """The instance that we started leaves once nobody has used it for a while."""
+        if self.child:
+            self.child.release()
+        self.child = None
+
+    def newest_copy(self) -> Path | None:
+        marks = sorted(self.home.glob("*/works"), key=age_seconds)
+        return marks[0].parent if marks else None
+
+    async def attach_or_launch(self) -> None:
+        """A stale copy runs at once, while another process renews it."""
+        try:
+            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            async with locked(self.home / "start.lock"):
+                copy = self.newest_copy()
+                if not copy or not (await self.attach(copy) or await outcome_of(self.launch(copy)) is None):
+                    copy = await self.install_head_or_tested()
+            renewal = self.home / "renewal"
+            if age_seconds(copy / "works") > SOURCE_SECONDS and age_seconds(renewal) > RENEWAL_PAUSE_SECONDS:
+                renewal.touch()
+                settings = (self.config.source, self.config.cache_home, self.config.settings_path)
+                own_process("renew_embedded", *settings, stderr=subprocess.DEVNULL).release()
+        except OSError as error:
+            raise Failure(f"its cache can't be written ({error}); set XDG_CACHE_HOME to a folder that can") from None
+        except Failure:
+            self.failed_at = self.config.clock()
+            raise
+
+    def settings_file(self) -> tuple[str, str]:
+        """The absolute path of the user's settings, and their text."""
+        if not self.config.settings_path:
+            return "", ""
+        path = Path(self.config.settings_path).expanduser().absolute()
+        return str(path), parse_value(
+            "SEARXNG_SETTINGS_PATH", file_text, path / "settings.yml" if path.is_dir() else path
+        )
+
+    def address_file(self, copy: Path) -> Path:
+        """Where the port and the key are noted, of an instance with the same source, settings and proxies as ours."""
+        routing = sorted(item for item in self.environ.items() if ROUTING_VARIABLE.fullmatch(item[0]))
+        return copy / digest_of(SEARXNG_PROGRAM, self.config.cache_seconds, self.settings_file(), routing)
+
+    async def attach(self, copy: Path) -> bool:
+        """Use the instance that is running, if it proves that it has the key. Its port may be a stranger's by now."""
+        file = self.address_file(copy)
+        with suppress(Failure, OSError, ValueError), anyio.move_on_after(3):
+            url, key = file.read_text().split()
+            challenge = secrets.token_hex()
+            proof = await self.web.send(URL(f"{url}proof?{challenge}"), {})
+            if proof.body == hmac.digest(key.encode(), challenge.encode(), "sha256"):
+                if url != self.url:
+                    self.let_go()
+                self.url, self.headers["Sharing-Key"] = URL(url), key
+                return True
+        return False
+
+    async def launch(self, copy: Path) -> None:
+        python = shutil.which("python", path=os.pathsep.join([f"{copy}/env/bin", f"{copy}/env/Scripts"]))
+        if not python:
+            raise Failure("its Python is gone")
+        key = secrets.token_hex()
+        environ = self.environ | {
+            "SHARING_KEY": key,
+            "SEARXNG_SECRET": secrets.token_hex(),
+            "SEARXNG_LIMITER": "false",
+            "SEARXNG_PUBLIC_INSTANCE": "false",
+            "SEARXNG_DISABLE_ETC_SETTINGS": "true",
+            "SEARXNG_SETTINGS_PATH": self.settings_file()[0],
+        }
+        self.let_go()
+        command = [python, "-c", SEARXNG_PROGRAM, str(self.config.cache_seconds)]
+        self.child = Child(*command, cwd=copy, env=environ, stderr=subprocess.STDOUT)
+        port = await anyio.to_thread.run_sync(announced_port, self.child, abandon_on_cancel=True)
+        self.url, self.headers["Sharing-Key"] = URL(f"http://127.0.0.1:{port}/"), key
+        self.address_file(copy).write_text(f"{self.url} {key}")
+
+    async def install_head_or_tested(self) -> Path:
+        source = self.config.source
+        if source.endswith("/HEAD.tar.gz"):
+            try:
+                return await self.install(source)
+            except Failure as failure:
+                log.warning("The newest SearXNG can't be used, so the one that we test with runs: %s", failure)
+        return await self.install(source.replace("/HEAD.tar.gz", f"/{TESTED_COMMIT}.tar.gz"))
+
+    async def install(self, source: str) -> Path:
+        """Download a copy and start it. It is marked as working only once it has answered a search."""
+        uv = shutil.which("uv") or shutil.which(os.environ.get("UV", "uv"))  # uvx says where it is
+        if not uv:
+            raise Failure("it is installed with uv, which is not on the PATH; install uv, or set SEARXNG_URL")
+        self.settings_file()
+        async with locked(self.home.parent / "install.lock"):
+            for old in self.home.parent.glob("*/*/"):  # which includes what a killed install has left
+                if age_seconds(old / "works") > OLD_COPY_SECONDS and old != self.newest_copy():
+                    shutil.rmtree(old, ignore_errors=True)
+            copy = Path(tempfile.mkdtemp(dir=self.home))
+            try:
+                log.warning("Installing SearXNG from %s", without_login(source).partition("?")[0])
+                await anyio.to_thread.run_sync(unpack_source, await self.archive(source), copy)
+                for step in (["venv", "--no-project", "-p", self.python, "env"], PIP_INSTALL.split()):
+                    done = await anyio.run_process(
+                        [uv, *step], cwd=copy, env=self.environ, check=False, stdin=subprocess.DEVNULL
+                    )
+                    if done.returncode:
+                        cause = one_line(done.stderr.decode(errors="replace"))[-300:]
+                        raise Failure(f"uv could not install its dependencies ({cause})")
+                await self.launch(copy)
+            except BaseException:
+                shutil.rmtree(copy, ignore_errors=True)
+                raise
+            (copy / "works").touch()
+        return copy
+
+    async def archive(self, source: str) -> bytes:
+        try:
+            if not source.startswith(("http://", "https://")):
+                return Path(source.removeprefix("file://")).expanduser().read_bytes()
+            async with aclosing(Web(replace(self.config, max_bytes=100_000_000))) as web:
+                with deadline(120):
+                    return require_ok(await Chain(web, page_url(source), {}, trusted=True).fetch()).body
+        except (Failure, OSError) as error:
+            raise Failure(f"its source can't be had ({error}); check the network and SEARXNG_MCP_SOURCE") from None
+
+
+def renew_embedded(source: str, cache_home: str, settings_path: str) -> None:
+    """Install a new copy. This runs in a process of its own, which outlasts a short command."""
+    given = read_settings(Config, os.environ)
+    config = replace(given, source=source, cache_home=cache_home, settings_path=settings_path, cache_seconds=0)
+    asyncio.run(Embedded(Web(config), Cache(config)).install(source))
+
+
+class Searxng:
+    """The instances, in the order in which they are tried."""
+
+    def __init__(self, config: Config, web: Web, cache: Cache) -> None:
+        self.cache = cache
+        headers = chain([dict(config.search_headers)], repeat({}))
+        self.embedded = Embedded(web, cache)
+        self.instances = [
+            self.embedded if url == EMBEDDED else Instance(url, sent, web, cache)
+            for url, sent in zip(config.instances, headers, strict=False)
+        ]
+        # Every instance gets its turn within a call, with time left to read the top hits.
+        self.limit_seconds = min(config.search_timeout_seconds, (MAX_CALL_SECONDS - 11) / len(self.instances))
+        self.head_start = min(3 * config.head_start_seconds, self.limit_seconds / 2)
+        self.silences = web.silences
+
+    def prepare(self) -> Job[None] | None:
+        """Start the embedded instance ahead of the first search, unless it is only a fallback."""
+        return self.embedded.start() if self.instances[0] is self.embedded else None
+
+    async def search(self, request: SearchRequest) -> Results:
+        """All the request's queries, side by side and merged."""
+        outcomes = await all_outcomes(request.queries, lambda query: self.search_one(replace(request, query=query)))
+        found = list(successes(outcomes).values())
+        if not found:
+            raise cast(Failure, outcomes[request.query])
+        notes = [note for results in found for note in results.notes]
+        for query, outcome in outcomes.items():
+            if isinstance(outcome, Failure):
+                notes.append(f'The query "{short_text(query)}" failed: {outcome}')
+            elif len(outcomes) > 1 and not outcome.hits:
+                notes.append(f'The query "{short_text(query)}" found nothing.')
+        return Results(
+            hits=fused(results.hits for results in found),
+            extras=list(dict.fromkeys(extra for results in found for extra in results.extras)),
+            failed={name: reason for results in found for name, reason in results.failed.items()},
+            notes=tuple(dict.fromkeys(notes)),
+            has_pages=found[0].has_pages,
+        )
+
+    async def search_one(self, request: SearchRequest) -> Results:
+        key = tuple(search_form(request).items())
+        return await self.cache.get(key, partial(self.fail_over, request, self.instances), Results.memory)
+
+    async def fail_over(self, request: SearchRequest, instances: list[Instance]) -> Results:
+        """The first instance to answer wins. A failure starts the next at once, and silence starts it alongside."""
+
+        async def attempt(instance: Instance) -> Results:
+            search = partial(instance.search, request, self.limit_seconds)
+            return await self.silences.watch(instance.name, self.head_start, search)
+
+        outcomes = await first_to_succeed(
+            list(instances),
+            attempt,
+            wanted=1,
+            patience=lambda each: self.silences.head_start(each.name, self.head_start),
+        )
+        for outcome in outcomes.values():
+            if isinstance(outcome, Conclusive):
+                raise outcome
+            if isinstance(outcome, Results):
+                return outcome
+        reasons = [f"SearXNG at {instance.name}: {failure}." for instance, failure in outcomes.items()]
+        if any(isinstance(failure, Unreachable) for failure in outcomes.values()):
+            reasons.append(START_ONE)
+        raise Failure(" ".join(reasons))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Sources
+#
+# What every way of reading a URL shares, and the three tiers: markdown.new, Jina and the local reader.
+# ---------------------------------------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class Source:
+    """A way to read URLs. `read` takes an errand, and the named groups of the pattern."""
+
+    name: str
+    read: Callable[..., Awaitable[Page]]
+    pattern: str = ".*"  # for the host, the path and the query
+    head_starts: float = 3  # how many it has before the next source starts beside it
+    is_outside: bool = False  # a third party, which learns the URL
+
+    def match(self, url: URL) -> Match | None:
+        return re.fullmatch(self.pattern, without_login(url).partition("://")[2])
+
+
+@dataclass(frozen=True)
+class Errand:
+    """A URL to read, and what a source needs for that."""
+
+    url: URL
+    config: Config
+    web: Web
+    workers: Workers
+    full_page: bool = False
+    wants: Literal["", "ids", "pages"] = ""  # what the view needs: a page's own HTML, or a PDF's pages
+    converting: set[str] = field(default_factory=set)  # the readers whose download has come and is being converted
+
+    async def convert(self, download: Download, converter: Converter | None = None) -> Page:
+        """The one way from bytes to a page."""
+        converter = converter or converter_for(download)
+        self.converting.add(download.reader)
+        page = await self.workers.run(partial(converter, download), effort(download, converter))
+        self.converting.discard(download.reader)
+        return page
+
+    async def get(self, url: str, headers: Headers, forbidden: type[Failure] = Unavailable) -> Response:
+        """From a site's API, whose trouble is with us and not with one page. `forbidden` is what its 403 means."""
+        response = await Chain(self.web, url, headers, trusted=True).fetch()
+        status = response.status
+        reset = response.headers.get("x-ratelimit-reset", "")
+        is_spent = response.headers.get("x-ratelimit-remaining") == "0"
+        if status in (403, 429) and is_spent and reset.isdecimal():
+            raise Unavailable(f"out of quota ({response.status_line})", float(reset) - time.time())
+        is_throttled = status == 403 and "retry-after" in response.headers
+        if is_throttled or status in (401, 429) or status >= 500:
+            raise Unavailable(response.status_line, response.wait_seconds(60))
+        if status == 403:
+            raise forbidden(response.status_line)
+        return response
+
+
+# --- The tiers ---
+
+# The statuses that are about the reader and not the page, and the rest that follows without a Retry-After.
+READER_OUTAGES = {
+    401: ("it wants a valid API key", 600),
+    402: ("out of credit", 600),
+    429: ("out of quota", 600),
+    503: ("it is down", 60),
+}
+TARGET_TROUBLE = re.compile(r"^(?:Target URL returned error|.*CAPTCHA).*", re.M)  # the reader still answers 200
+
+
+def can_convert(path: str) -> bool:
+    """Whether a path names a file that is not a web page, and that we have the converter for."""
+    if path.lower().endswith(".pdf"):
+        return bool(importlib.util.find_spec("pypdfium2"))
+    if DOCUMENT_PATH.search(path):
+        return bool(importlib.util.find_spec("anydoc"))
+    return bool(re.search(r"[./](?:rss|atom|feed)/?$", path))
+
+
+def outside_page(download: Download) -> Page:
+    """Both readers give a title, a URL and the content. Jina wraps them in `data`."""
+    with documented_format(download.reader):
+        reply = parse_json(download.text())
+        data = reply.get("data") or reply
+        if trouble := TARGET_TROUBLE.search(data.get("warning") or ""):
+            raise Failure(clip(plain(trouble[0]), 120))
+        if reply.get("success") is False:
+            raise Failure(clip(plain(reply.get("error")), 120))
+        content = data.get("content") or ""
+    title = unescape(plain(data.get("title"))[:500]).removeprefix("Converted Content")
+    date = plain(data.get("publishedTime"))
+    if date.endswith(" GMT"):  # in HTTP's format, it is the Last-Modified header
+        date = ""
+    url = result_url(data.get("url"))
+    if url.startswith("http"):
+        download = replace(download, url=without_login(url))
+    facts = Facts(title, published=short_date(date))
+    return tidied_page(download, str(content), facts, has_json_ld=download.reader != "jina")
+
+
+def reader_failure(response: Response) -> Failure:
+    if response.status in READER_OUTAGES:
+        cause, rest_seconds = READER_OUTAGES[response.status]
+        return Unavailable(f"{cause} ({response.status_line})", response.wait_seconds(rest_seconds))
+    reply = response.json()
+    cause = ""
+    if isinstance(reply, dict):
+        cause = plain(reply.get("error") or reply.get("message"))
+    return Failure(join_filled(", ", response.status_line, clip(cause, 120)))
+
+
+async def ask_reader(errand: Errand, name: str, service: URL, headers: Headers, **options: Json) -> Page:
+    """Both readers mangle a URL that is passed in the path, so it goes in the body."""
+    headers = {"Accept": "application/json", "Content-Type": "application/json", **headers}
+    body = json.dumps({"url": without_tracking(errand.url), **options}).encode()
+    async with errand.web.turn(name, errand.url):
+        response = await errand.web.send(service, headers, body)
+    if response.status != 200:
+        raise reader_failure(response)
+    download = response.download(str(errand.url), name)
+    return await errand.convert(download, outside_page)
+
+
+async def read_by_markdown_new(errand: Errand) -> Page:
+    return await ask_reader(errand, "markdown.new", URL(errand.config.markdown_new_url), {}, retain_images=False)
+
+
+async def read_by_jina(errand: Errand) -> Page:
+    headers = {"X-Retain-Images": "none", "X-Base": "final", "DNT": "1"}
+    if errand.config.jina_key:
+        headers["Authorization"] = f"Bearer {errand.config.jina_key}"
+    return await ask_reader(errand, "jina", errand.config.jina_url, headers)
+
+
+def site_failure(response: Response, rests: Rests) -> Failure:
+    answer = f"the site answered {response.status_line}"
+    if words := one_line(response.body.decode(errors="replace")):
+        answer += f" and said “{clip(words, 300)}”"
+    if response.status in (404, 410):
+        return Conclusive(f"{answer}; check the URL")
+    if response.status < 500 and response.status not in (408, 429):
+        return Failure(f"{answer}; check the URL, or try another source")
+    wait = response.wait_seconds(0)
+    if response.status not in (429, 503) or wait <= 0:
+        return Failure(f"{answer}; try later, or another source")
+    answer += f", and asks for a wait of {math.ceil(wait):,} s"
+    rests.begin(response.url.netloc.decode(), Unavailable(answer, wait))
+    return Failure(answer)
+
+
+async def read_locally(errand: Errand) -> Page:
+    """Takes Markdown where a site offers it, unless that is doubtful and its HTML can be read."""
+    html = {"Accept": "text/html;q=0.9, */*;q=0.8"}
+    markdown = {"Accept": f"text/markdown, {html['Accept']}"}
+    requests = Chain(errand.web, errand.url, html if errand.full_page or errand.wants else markdown, trusted=False)
+    page = await follow_to_page(requests, errand)
+    if not (page.doubt and page.is_second_hand):
+        return page
+    requests.headers = html
+    with suppress(Failure):
+        from_html = await follow_to_page(requests, errand)
+        page = page if from_html.doubt else from_html
+    return replace(page, doubt="")
+
+
+async def follow_to_page(requests: Chain, errand: Errand) -> Page:
+    while True:
+        response = await requests.fetch()
+        if not 200 <= response.status < 300:
+            raise site_failure(response, errand.web.rests)
+        download = response.download(without_login(response.url), "local", full_page=errand.full_page)
+        page = await errand.convert(download)
+        if not page.refresh:
+            return page
+        requests.redirect(response, page.refresh)
+
+
+LOCAL = Source("local", read_locally, head_starts=1)
+TIERS = {
+    "markdown.new": Source("markdown.new", read_by_markdown_new, head_starts=1, is_outside=True),
+    "jina": Source("jina", read_by_jina, head_starts=2 / 3, is_outside=True),
+    "local": LOCAL,
+}
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Reader
+#
+# Decides which sources may see a URL, races them, and caches the page that wins.
+# ---------------------------------------------------------------------------------------------------------------------
+
+# --- Which URLs may leave ---
+
+HARMLESS_KEYS = word_set("hl lang language locale p page sort tab v version view")
+# Hosts that are being built, tunnels, and the tenants of work tools.
+PRIVATE_HOST_WORDS = word_set("""
+    admin airtable amplifyapp app asana atlassian auth azurewebsites backoffice beta box clickup confluence corp
+    dashboard demo dev devtunnels drive dropbox figma force freshdesk grafana herokuapp internal intranet jenkins jira
+    lhr loca login mail meet miro monday my myworkday netlify ngrok notion okta onrender overleaf portal pr preprod
+    preview private qa salesforce sandbox serveo sharepoint slack sso stage staging stg teams test trello
+    trycloudflare ts tunnel uat vercel vpn webex zendesk zoom""")
+PRIVATE_HOSTS = re.compile(
+    r"staging|intranet|(?:^|\.)(?:docs\.google\.com|service-now\.com|(?:pages|workers|fly)\.dev|(?:run|linear|web|railway)\.app"
+    r"|github\.com|githubusercontent\.com)$"  # GitHub tells nobody whether a repository is private
+)
+PRIVATE_PATH_WORDS = word_set("""
+    account activate activation admin administrator auth callback checkout confirm confirmation dashboard draft
+    internal invitation invite invoice join login logout magic oauth password preview private receipt reset secret
+    session share shared signin sso staging token unsubscribe verification verify webhook""")
+PLACE_WORDS = 3  # a longer segment is a title, in which such a word is only the topic
+DATE = re.compile(r"(?<!\d)(?:19|20)\d\d(?:[-/_]?(?:0\d|1[0-2])(?:[-/_]?[0-3]\d)?)?(?!\d)")
+SECRET_SHAPE = re.compile(
+    r"""\d(?:\D?\d){5}                                         # six digits, even in groups
+      | [a-z][A-Z](?![A-Za-z]{2}) | [A-Z]{2}[a-z](?![a-z/]|$)  # capitals where no word has them
+      | -\w{0,6}_                                              # both of base64's signs
+      | [;=] | \w@ | /s/.                                      # a path parameter, a mail address, a shared link""",
+    re.X,
+)
+PAGE_SUFFIX = re.compile(r"\.(?:aspx?|html?|jsp|pdf|php)$")
+TOKEN_CHARS = 6  # from here on, a run of letters could be a secret
+SHORTEST_PART = 4  # from here on, segments could be the parts of one
+# The pairs of letters that English and German words are mostly made of, and those that they sometimes hold.
+COMMON_PAIRS = word_set("""
+    ab ac ad ag ai al am an ap ar as at au ba be bl ca ce ch ci ck co ct da de di ea ec ed ee ei el em en ep er es et
+    ev ex fe fi fo ge gi ha he hi ho ia ic id ie ig il im in io ir is it iv ke la le li ll lo ly ma me mi mo mp na nc
+    nd ne ng ni no ns nt oc od ol om on op or os ot ou ow pa pe pl po pr ra re ri rm ro rr rs rt ru ry sa sc se sh si
+    so sp ss st su ta te th ti to tr ts tt tu ty ul um un ur us ut ve vi wa we wi""")
+OCCASIONAL_PAIRS = word_set("""
+    af ah ak av aw ay az bi bj bo br bs bu by cc cl cr cs cu cy dd dg dl do dr ds du dy eb ef eg eh ek eo eq eu ew ey
+    fa ff fl fr ft fu ga gg gh gl gn go gr gs gt gu hl hm hn hr ht hu hy ib if ik ip ix iz ja je jo ju ka ki kl kn ko
+    kr ks kt ku ld lf lp ls lt lu lv mb mm ms mu nf nh nk nl nn nu nv ny nz oa ob oe of og oh oi ok oo ov ox ph pi pp
+    ps pt pu py qu rb rc rd rf rg rh rk rl rn rp rv rw sk sl sm sn sw sy tc tl tm tp tw tz ua ub uc ud ue uf ug ui uk
+    up va vo wh wn wo wr ws xa xc xe xi xp xt ya ye yi yl ym yn yo yp ys yt za ze zi zu""")
+LIKENESS_NEEDED = 3  # which one random word in forty reaches
+
+
+def word_likeness(word: str) -> int:
+    """A common pair of letters counts for a word, and a rare one twice against it."""
+    pairs = [first + second for first, second in pairwise(word.rstrip("0123456789"))]
+    common = sum(pair in COMMON_PAIRS for pair in pairs)
+    occasional = sum(pair in OCCASIONAL_PAIRS for pair in pairs)
+    return common - 2 * (len(pairs) - common - occasional)
+
+
+def is_ordinary(segment: str) -> bool:
+    """Whether each long word reads as one, and all the words together do."""
+    words = [word for word in folded(segment).split() if not word.isdigit()]
+    if len(segment) >= TOKEN_CHARS and words and sum(map(word_likeness, words)) < LIKENESS_NEEDED:
+        return False
+    return all(word_likeness(word) >= LIKENESS_NEEDED for word in words if len(word) >= TOKEN_CHARS)
+
+
+def is_private_host(host: str) -> bool:
+    words = re.findall("[a-z]+", host.rpartition(".")[0])
+    return bool(PRIVATE_HOSTS.search(host) or PRIVATE_HOST_WORDS.intersection(words))
+
+
+def is_private_place(segment: str) -> bool:
+    words = folded(CAMEL_HUMP.sub(" ", segment)).split()
+    forms = {word.removesuffix("s") for word in [*words, "".join(words)]}
+    return len(words) <= PLACE_WORDS and not PRIVATE_PATH_WORDS.isdisjoint(forms)
+
+
+def reads_as_public(url: URL) -> bool:
+    """Whether a URL is all ordinary words, short numbers and dates. When in doubt it isn't: we read it ourselves."""
+    url = URL(without_tracking(url))
+    host = url.host.rstrip(".")
+    if url.port or is_private_host(host) or not HARMLESS_KEYS.issuperset(url.params):
+        return False
+    segments = PAGE_SUFFIX.sub("", url.path).split("/")
+    segments += [value for _, value in url.params.multi_items()]
+    if any(map(is_private_place, segments)):
+        return False
+    short = "-".join(each for each in segments if SHORTEST_PART <= len(each) < TOKEN_CHARS)
+    segments += host.split(".")[:-2]
+    undated = DATE.sub("date", "/".join(segments))
+    return not SECRET_SHAPE.search(undated) and all(map(is_ordinary, [*segments, short]))
+
+
+# --- The race ---
+
+PAGING_SECONDS = 3_600  # how long after it has expired a page is still there for the offsets that it gave out
+GATE_ADDRESS = re.compile(r"//(?:accounts?|auth)\.|/(?:log[-_]?[io]n|sign[-_]?in|sso|authwall|consent)(?:[./]|$)", re.I)
+GATE_CHARS = 5_000  # the longest sign-in or consent page
+FOUND_SECONDS = 86_400  # for which a search's URLs are known to be public
+
+
+class Reader:
+    """Reads a URL through its site's handler or the tiers."""
+
+    def __init__(self, config: Config, web: Web, cache: Cache, workers: Workers) -> None:
+        self.config = config
+        self.web = web
+        self.cache = cache
+        self.workers = workers
+        self.found = Store(config.clock, 2_000_000)  # characters
+
+    def note_found(self, hits: list[Hit]) -> None:
+        for hit in hits:
+            self.found.put(address_of(hit.url), True, FOUND_SECONDS, len(hit.url) + 100)
+
+    def errand(self, url: str) -> Errand:
+        return Errand(page_url(url), self.config, self.web, self.workers)
+
+    async def read(self, request: ReadRequest) -> Page:
+        """The page for a request, or the full page if only that has the fragment or the exact text."""
+        page = await self.reading(request)
+        in_full = partial(self.reading, replace(request, full_page=True, offset=0))
+        if unquote(request.fragment) in page.omitted and not request.full_page:
+            page = await in_full()
+        elif page.has_more and await self.workers.view(page, partial(lacks_what_is_sought, page, request)):
+            with suppress(Failure), deadline(self.config.head_start_seconds):
+                page = await self.with_full_page(page, await in_full(), request)
+        if request.offset and request.offset not in page.given_offsets:
+            return with_warning(page, "This offset is not from this reading of the page, so text may be skipped.")
+        return page
+
+    async def with_full_page(self, page: Page, full_page: Page, request: ReadRequest) -> Page:
+        if full_page.doubt or len(full_page.document.text) < len(page.document.text) / 2:  # we were shown less of it
+            return page
+        if not request.needle or await self.workers.view(full_page, partial(lacks_what_is_sought, full_page, request)):
+            return replace(page, in_full=full_page)
+        return with_warning(full_page, FROM_FULL_PAGE)
+
+    async def reading(self, request: ReadRequest) -> Page:
+        errand = replace(self.errand(request.url), full_page=request.full_page)
+        if request.fragment.startswith("page="):
+            errand = replace(errand, wants="pages")
+        elif (request.section or request.fragment) and not request.full_page:
+            errand = replace(errand, wants="ids")
+        page = await self.cached(errand, request)
+        return page or await self.cache.get(page_key(errand), partial(self.race, errand, request), Page.memory)
+
+    async def cached(self, errand: Errand, request: ReadRequest) -> Page | None:
+        """The reading that gave out the offset, even if it has expired, or else any that will do for the view."""
+        keys = [(errand.url, errand.full_page, wants) for wants in (errand.wants, "", "ids")]
+        for key in keys:
+            page: Page | None = self.cache.store.get(key, grace_seconds=PAGING_SECONDS)
+            if page and request.offset and request.offset in page.given_offsets:
+                return page
+        fresh: Iterable[Page] = filter(None, map(self.cache.store.get, keys))
+        for page in fresh:
+            if not errand.wants or (errand.wants == "ids" and not page.is_second_hand):
+                return page
+            if await self.workers.in_thread(has_place, page.document, request):
+                return page
+        return None
+
+    async def why_withheld(self, url: URL) -> str:
+        """Why a URL may not go to a third party, or nothing if it may."""
+        is_known = self.found.get(address_of(str(url))) or reads_as_public(url)
+        if url.userinfo or PRIVATE_NAME.search(url.host) or not is_known:
+            return "it is not known to be public"
+        addresses = await self.web.guard.resolve(url.raw_host.decode())
+        is_ours = any(in_networks(each, self.config.allowed_networks) for each in addresses)
+        return "" if addresses and all(map(is_public, addresses)) and not is_ours else "its host has no public address"
+
+    async def tiers_for(self, errand: Errand) -> tuple[list[Source], str]:
+        """The tiers to try, and a note if the URL is withheld from some."""
+        tiers = [TIERS[name] for name in self.config.readers]
+        is_unconverted = errand.full_page or TEXT_PATH.search(errand.url.path)
+        if tiers == [LOCAL] or (LOCAL in tiers and is_unconverted):
+            return [LOCAL], ""
+        reason = "full_page is read locally" if errand.full_page else await self.why_withheld(errand.url)
+        note = f"the URL was withheld from the outside readers, as {reason}"
+        if reason and LOCAL in tiers:
+            return [LOCAL], note
+        if reason:
+            return [], f"{note}, and SEARXNG_MCP_READERS leaves out the local one"
+        if LOCAL in tiers and (errand.wants or can_convert(errand.url.path)):
+            return [replace(LOCAL, head_starts=3), *(tier for tier in tiers if tier.is_outside)], ""
+        return tiers, ""
+
+    async def ask(self, source: Source, errand: Errand) -> Page:
+        """The one place where a source is asked, and where it is left alone if it needs a rest."""
+        rests = self.web.rests
+        rests.require_none(source.name)
+        match = source.match(errand.url)
+        try:
+            return require_arrival(errand.url, await source.read(errand, **match.groupdict() if match else {}))
+        except Unavailable as failure:
+            rests.begin(source.name, failure)
+            if isinstance(failure, Banned):
+                rests.begin(errand.url.netloc.decode(), failure)
+            raise
+
+    async def race(self, errand: Errand, request: ReadRequest) -> Page:
+        """The first good page wins. After a doubtful one, which is the last resort, the local reader looks next."""
+        main: Page | None = self.cache.store.get((errand.url, False, ""))
+        if errand.full_page and main and main.html:
+            return await errand.convert(replace(main.html, full_page=True))
+        limit = min(self.config.read_timeout_seconds, MAX_CALL_SECONDS - 3)
+        head_start = min(self.config.head_start_seconds, limit / 6)
+        end = anyio.current_time() + limit
+        with deadline(limit, "to the lookup of its host's name "):
+            tiers, withheld = await self.tiers_for(errand)
+        sites = [site for site in SITES if site.match(errand.url)]
+        waiting = [site for site in sites if not errand.full_page or site.name == GITHUB_FILES.name] + tiers
+        doubted: list[Page] = []
+
+        async def attempt(source: Source) -> Page:
+            ask = partial(self.ask, source, errand)
+            if source.read is read_locally:  # its silence is that of one site
+                page = await ask()
+            else:
+                page = await self.web.silences.watch(source.name, source.head_starts * head_start, ask)
+            if page.doubt:
+                doubted.append(page)
+                waiting.sort(key=attrgetter("is_outside"))
+                raise Failure(page.doubt)
+            if source.name == LOCAL.name and (doubted or waiting) and may_be_shell(page, request, doubted):
+                doubted.append(page)
+                raise Failure("the site's own page has next to no text")
+            return page
+
+        def patience(source: Source) -> float:
+            return self.web.silences.head_start(source.name, source.head_starts * head_start)
+
+        outcomes = await first_to_succeed(waiting, attempt, wanted=1, patience=patience, end=end)
+        return verdict(errand, outcomes, doubted, withheld, limit)
+
+
+def address_of(url: str) -> str:
+    """The same for a URL as a search gave it and as it is asked for."""
+    return unquote(url.partition("#")[0]).rstrip("/")
+
+
+def page_key(errand: Errand) -> Hashable:
+    return errand.url, errand.full_page, errand.wants
+
+
+def require_arrival(asked: URL, page: Page) -> Page:
+    """Refuse a short page at the end of a redirect, if its address is a gate's or holds the way back to the page."""
+    address, _, query = page.url.partition("?")
+    is_gate = GATE_ADDRESS.search(address) and not GATE_ADDRESS.search(str(asked))
+    leads_back = asked.path in unquote(query) and asked.path not in unquote(address)
+    if (is_gate or leads_back) and len(page.document.text) < GATE_CHARS:
+        raise Failure(f"it redirects to a sign-in or consent page ({clip(address, 100)})")
+    return page
+
+
+def may_be_shell(page: Page, request: ReadRequest, doubted: list[Page]) -> bool:
+    """Whether scripts may fill a page in: it is tiny where a reader saw more, or short without what is asked for."""
+    size = len(page.document.text)
+    if doubted:
+        return size < SHELL_CHARS
+    is_elsewhere = unquote(request.fragment) in page.omitted
+    return size < SHORT_PAGE_CHARS and not is_elsewhere and not has_place(page.document, request)
+
+
+def verdict(
+    errand: Errand, outcomes: dict[Source, Page | Failure], doubted: list[Page], withheld: str, limit: float
+) -> Page:
+    """The winner, or else the best doubted page, or else an error with each source's reason."""
+    for page in successes(outcomes).values():
+        return page
+    is_settled = any(isinstance(outcome, Conclusive) for outcome in outcomes.values())
+    reasons = {}
+    for source, outcome in outcomes.items():
+        if not isinstance(outcome, Unfinished):
+            reasons[source.name] = str(outcome)
+        elif not is_settled:  # otherwise it was stopped because another had settled the matter
+            lateness = (
+                "it answered, but our conversion was not done" if source.name in errand.converting else "no answer"
+            )
+            reasons[source.name] = f"{lateness} within {limit:g} s (SEARXNG_MCP_READ_TIMEOUT_SECONDS)"
+    readable = [page for page in doubted if not RAW_BYTES.match(page.document.text)]
+    if is_settled or not readable:
+        raise Failure(join_filled("; ", pairs_text(reasons.items()), withheld))
+    page = max(readable, key=lambda each: len(each.document.text))
+    if not page.doubt:  # it is the site's own
+        return page
+    warning = f"This may not be the real page, as {page.doubt}."
+    if "local" in reasons and page.reader != "local":
+        warning += f" When we asked, {reasons['local']}."
+    return with_warning(page, warning)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Replies
+#
+# Fits a search's results, or a batch of pages, into max_chars.
+# ---------------------------------------------------------------------------------------------------------------------
+
+HIT_CHARS = 400  # of a plain result, which its snippet is cut to fit
+LISTING_SHARE = 0.4  # of a reply with passages, which say more than snippets
+NO_PASSAGE = "; no passage to show"
+OPENING_CHARS = 600
+CHARS_PER_URL = 400  # the least that shows a header and some text
+EXTRA_LABELS = {"answers": "Answer", "infoboxes": "Infobox", "corrections": "Did you mean", "suggestions": "Related"}
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    pages: Collection[Page] = ()  # those that it shows
+    is_json: bool = False
+
+
+def page_frame() -> str:
+    """Where a reply has several sources, each page's text stands between tags that no page can know beforehand."""
+    tag = f"page-{secrets.token_hex(3)}"
+    return f"<{tag}>\n{{}}\n</{tag}>"
+
+
+class MarkdownFormat:
+    """Writes a search's reply. A reply is as long as its parts together, with at most two characters between each."""
+
+    def __init__(self) -> None:
+        self.frame = page_frame()
+
+    def size(self, text: str) -> int:
+        """What a text adds to the reply."""
+        return len(text)
+
+    def hit(self, position: int, hit: Hit) -> str:
+        details = dict(hit.details)
+        content = details.pop("content", "")
+        error = details.pop("error", "")
+        code = details.pop("code", "")
+        date = details.pop("published", "")
+        engines = clip(", ".join(hit.engines), 40)
+        score = "" if hit.score is None else f"score {hit.score:g}"
+        facts = join_filled("; ", date, engines, score)
+        title = f"{position}. {literal(hit.title) or '(no title)'}"
+        room = max(80, HIT_CHARS - len(title + hit.url + facts))
+        snippet = literal(clip(hit.snippet, room))
+        lines = [
+            title,
+            hit.url,
+            re.sub(r"^\[", r"\\[", snippet),  # or it could pass for a note
+            code and fenced(code),
+            facts and f"({escape_inline(facts)})",
+            "; ".join(starmap(detail_text, details.items())),
+            error and f"[Not read: {error}]",
+        ]
+        return join_filled("\n\n", join_filled("\n", *lines), content)
+
+    def reply(self, extras: Mapping[str, list[str]], hits: list[str], notes: list[str]) -> str:
+        lines = []
+        for kind, texts in extras.items():
+            lines.append(f"{EXTRA_LABELS[kind]}: {' | '.join(texts)}")
+        top = escape_inline("\n".join(lines))
+        return with_notes(join_filled("\n\n", top, *hits), notes)
+
+
+class JsonFormat(MarkdownFormat):
+    def __init__(self) -> None:
+        self.frame = "{}"  # a string is frame enough
+
+    def size(self, text: str) -> int:
+        return len(to_json(text)) - 2
+
+    def hit(self, position: int, hit: Hit) -> str:
+        record = {
+            "title": hit.title,
+            "url": hit.url,
+            "snippet": hit.snippet,
+            "engines": hit.engines,
+            "score": hit.score,
+        }
+        return to_json(record | dict(hit.details))
+
+    def reply(self, extras: Mapping[str, list[str]], hits: list[str], notes: list[str]) -> str:
+        rest = to_json({**extras, "notes": notes}).removeprefix("{")
+        return f'{{"results":[{",".join(hits)}],{rest}'
+
+
+def detail_text(name: str, text: str) -> str:
+    is_url = re.fullmatch(r"http\S+", text)
+    return f"{name}: {text if is_url else escape_inline(text)}"
+
+
+def to_json(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def paging_note(shown: int, wanted: int, results: Results, page: int) -> str:
+    total = len(results.hits)
+    if not total:
+        return "No results on this page." if page > 1 else "No results. Try other words."
+    if shown < wanted:
+        return f"Cut to {shown} of {total} results; raise max_chars for more."
+    steps = []
+    if shown < total:
+        steps.append(f"max_results={min(total, 50)}" if shown < 50 else "a narrower query")
+    if results.has_pages:
+        steps.append(f"page={page + 1}")
+    more = f" More: {', then '.join(steps)}." if steps else ""
+    return f"{shown} of {total} results.{more}"
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A search's reply: the notes and extras, then as many hits as fit, then passages in what is left."""
+
+    request: SearchRequest
+    results: Results
+    outcomes: Mapping[int, Page | Failure]  # of the hits that were to be read, by their index
+    form: MarkdownFormat
+
+    @cached_property
+    def scopes(self) -> list[Part]:
+        return [page.document.unlinked.whole() for page in successes(self.outcomes).values()]
+
+    @cached_property
+    def queries(self) -> list[str]:
+        return [SEARCH_OPERATOR.sub("", query) for query in self.request.queries]
+
+    def notes(self, remarks: list[str]) -> list[str]:
+        notes = [*remarks, *self.results.notes]
+        words = list(query_words(" ".join(self.queries)))
+        summaries = (folded(f"{hit.title} {hit.snippet} {hit.url}") for hit in self.results.hits)
+        if words and self.results.hits and not shares_a_word(words, summaries):
+            notes.append("No result's title, snippet or URL shares a word with the query, so they may be unrelated.")
+        if self.scopes:
+            notes += absence_notes(
+                "the main content of the pages read", absent_words(" ".join(self.queries), self.scopes)
+            )
+        if self.results.failed:
+            notes.append(f"Engines that failed: {self.results.failures()}.")
+        share = self.request.max_chars // 4
+        clipped = [clip(note, share * 4 // 5) for note in notes]
+        return fitting(clipped, share, self.form.size)
+
+    def extras(self) -> dict[str, list[str]]:
+        def size(extra: Extra) -> int:
+            return self.form.size(f"{extra.kind}: {extra.text}")
+
+        share = self.request.max_chars // 4
+        clipped = [replace(extra, text=clip(extra.text, share // 2)) for extra in self.results.extras]
+        extras = defaultdict(list)
+        for extra in fitting(clipped, share, size):
+            extras[extra.kind].append(extra.text)
+        return extras
+
+    def hit(self, at: int, snippet_chars: int, passages: str = NO_PASSAGE) -> str:
+        """The default stands in for the passages, so that both their frame and their absence are measured."""
+        hit = self.results.hits[at]
+        details = dict(hit.details)
+        outcome = self.outcomes.get(at)
+        if isinstance(outcome, Page):
+            about = f"Read by {outcome.reader}, {len(outcome.document.text):,} characters"
+            label = join_filled("; ", about, outcome.warning)
+            if passages:
+                details["content"] = f"[{label}]\n{self.form.frame.format(passages)}"
+            else:
+                details["content"] = f"[{label}{NO_PASSAGE}]"
+        elif outcome:
+            details["error"] = clip(one_line(str(outcome)), 150)
+        hit = replace(hit, snippet=clip(hit.snippet, snippet_chars), details=details)
+        return self.form.hit(at + 1, hit)
+
+    def passages(self, budget: int) -> dict[Document, str]:
+        """The passages of all the pages compete, and the queries take turns. If none matches, each page's start."""
+        passages = passages_in(self.scopes)
+        turns = zip_longest(*(rank(query, passages) for query in self.queries))
+        ranked = list(filter(None, chain(*turns))) or [scope.cut(OPENING_CHARS) for scope in self.scopes]
+        top_hit = self.scopes[0]
+        if len(top_hit.shown()) <= min(SHORT_HIT_CHARS, budget // 2):
+            ranked.insert(1, top_hit)
+        chosen = choose_passages(ranked, " ".join(self.queries), budget, self.form.size)
+        texts = {}
+        for document, group in groupby(chosen, attrgetter("document")):
+            parts = list(group)
+            texts[document] = show_passages(parts)
+            if document is ranked[0].document:
+                room = budget - self.form.size(show_passages(chosen))
+                texts[document] += other_sections(document.whole(), parts, room // 2)  # JSON may double its size
+        return texts
+
+    def hits(self, wanted: int, needed: int, budget: int) -> list[str]:
+        """Where pages were read, the list takes only its share, but enough to reach the last of them."""
+        pages = successes(self.outcomes)
+        share = int(budget * LISTING_SHARE) if pages else budget
+        snippet_chars = share // needed // 4
+        hits = [self.hit(at, snippet_chars) for at in range(wanted)]
+        share = max(share, sum(map(spaced_size, hits[:needed])))
+        hits = fitting(hits, min(share, budget), spaced_size)
+        budget -= sum(map(spaced_size, hits))
+        passages = self.passages(budget) if pages else {}
+        for at, page in pages.items():
+            if at < len(hits):
+                hits[at] = self.hit(at, snippet_chars, passages.pop(page.document.unlinked, ""))
+        return hits
+
+    def text(self, remarks: list[str]) -> str:
+        request = self.request
+        needed = max(successes(self.outcomes), default=0) + 1  # the hits down to the last that was read
+        wanted = max(request.max_results, needed)
+        wanted = min(wanted, len(self.results.hits))
+        paging = partial(paging_note, wanted=wanted, results=self.results, page=request.page)
+        extras = self.extras()
+        notes = self.notes(remarks)
+        longest_paging = max(paging(wanted - 1), paging(wanted), key=len)
+        fixed = self.form.reply(extras, [], [longest_paging, *notes])
+        hits = self.hits(wanted, needed, request.max_chars - len(fixed))
+        return self.form.reply(extras, hits, [paging(len(hits)), *notes])
+
+
+def could_not_read(url: str, failure: Failure, budget: int) -> str:
+    address = clip(one_line(without_login(url)), budget // 2)
+    reason = one_line(str(failure)).rstrip(".")
+    return clip(f"Could not read {address}: {reason}.", budget)
+
+
+def show_outcome(request: ReadRequest, outcome: Page | Failure, frame: str, budget: int) -> str:
+    if isinstance(outcome, Failure):
+        return could_not_read(request.url, outcome, budget)
+    try:
+        return show_page(outcome, request, budget, frame)
+    except Failure as failure:
+        return could_not_read(request.url, failure, budget)
+
+
+def show_batch(outcomes: Mapping[ReadRequest, Page | Failure], budget: int, notes: list[str]) -> str:
+    separator = "\n\n---\n\n"
+    frame = page_frame()
+    shows = [partial(show_outcome, request, outcome, frame) for request, outcome in outcomes.items()]
+    shows = shows[: budget // CHARS_PER_URL]
+    if len(shows) < len(outcomes):
+        notes = [*notes, f"Cut to {len(shows)} of {len(outcomes)} URLs; raise max_chars for the rest."]
+    budget -= len(with_notes(separator * len(shows), notes))
+    return with_notes(separator.join(share_fairly(shows, budget)), notes)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Transports
+#
+# The MCP server, over stdio or Streamable HTTP.
+# ---------------------------------------------------------------------------------------------------------------------
+
+HEARTBEAT_SECONDS = 2
+INSTRUCTIONS = (  # some clients show the model only these and the tools' names at first
+    "Searches the web and reads any URL, PDF or document as Markdown. "
+    "To answer a question in one call, search with read_top=3, or read a URL with query."
+)
+
+
+async def answer_call(app: App, name: str, given: Arguments, context: Any) -> Reply | Failure:
+    """Run a call for an MCP client: report progress, stop if the client hangs up, and log one line."""
+    steps = count(1)
+
+    async def progress(message: str) -> None:
+        await context.session.report_progress(next(steps), None, message)
+
+    async def heartbeat() -> None:
+        while True:
+            await anyio.sleep(HEARTBEAT_SECONDS)
+            await progress("Still working")
+
+    async def stop_on_hang_up() -> None:  # without a session, that is the only way to cancel
+        while (await context.request.receive())["type"] != "http.disconnect":
+            pass
+        group.cancel_scope.cancel()
+
+    began = time.monotonic()
+    outcome = None
+    try:
+        async with anyio.create_task_group() as group:
+            is_stateless = context.request and context.request.scope["stateless"]
+            group.start_soon(stop_on_hang_up if is_stateless else heartbeat)
+            outcome = await outcome_of(app.call(TOOLS[name], given, progress))
+            group.cancel_scope.cancel()
+    finally:
+        log_call(name, outcome, time.monotonic() - began)
+    return outcome or Failure("cancelled")
+
+
+def log_call(name: str, outcome: Reply | Failure | None, elapsed_seconds: float) -> None:
+    readers, result = "", "error" if outcome else "cancelled"
+    if isinstance(outcome, Reply):
+        readers, result = ",".join(sorted({page.reader for page in outcome.pages})), "ok"
+    log.info("tool=%s reader=%s ms=%.0f outcome=%s", name, readers or "-", 1000 * elapsed_seconds, result)
+
+
+def create_server(config: Config) -> Server[App]:
+    import mcp
+    from mcp import types
+
+    hints = types.ToolAnnotations(read_only_hint=True, open_world_hint=True)
+    listed = [
+        types.Tool(
+            name=name,
+            title=TOOLS[name].title,
+            description=TOOLS[name].about,
+            input_schema=TOOLS[name].schema(config.max_chars),
+            annotations=hints,
+        )
+        for name in config.tools
+    ]
+
+    async def list_tools(_context: Any, _params: Any) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=listed)
+
+    async def call_tool(context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
+        if params.name not in config.tools:
+            raise mcp.MCPError(types.INVALID_PARAMS, f"Unknown tool. The tools are: {', '.join(config.tools)}.")
+        outcome = await answer_call(context.lifespan_context, params.name, params.arguments or {}, context)
+        if isinstance(outcome, Failure):
+            return types.CallToolResult(content=[types.TextContent(text=str(outcome))], is_error=True)
+        data = json.loads(outcome.text) if outcome.is_json else None
+        return types.CallToolResult(content=[types.TextContent(text=outcome.text)], structured_content=data)
+
+    def lifespan(_server: Any) -> aclosing[App]:
+        app = App(config)
+        app.searxng.prepare()
+        return aclosing(app)
+
+    return mcp.server.Server(
+        "searxng-mcp",
+        version=__version__,
+        instructions=INSTRUCTIONS,
+        lifespan=lifespan,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+
+
+async def serve_stdio(server: Server[App]) -> None:
+    import mcp
+
+    async with mcp.stdio_server() as (reader, writer):
+        await server.run(reader, writer, server.create_initialization_options())
+
+
+def host_name(authority: str) -> str:
+    """The host in a Host header or an origin, without its port."""
+    return re.sub(r"^\w+://|:(?:\d+|\*)$", "", authority.lower()).strip("[]")
+
+
+def refusal(http: HttpConfig, headers: Headers) -> tuple[int, str] | None:
+    """Why a request may not reach /mcp. The Host and Origin checks keep web pages from using a local server."""
+    is_local = is_loopback(http.host)
+    host = host_name(headers.get("host", ""))
+    is_known_host = is_loopback(host) or host in map(host_name, http.allowed_hosts)
+    if (is_local or http.allowed_hosts) and not is_known_host:
+        return 421, "Add this Host to SEARXNG_MCP_ALLOWED_HOSTS."
+    page = headers.get("origin", "").lower()
+    is_local_page = is_local and is_loopback(host_name(page))
+    if page and page not in http.allowed_origins and not is_local_page:
+        return 403, "Add this Origin to SEARXNG_MCP_ALLOWED_ORIGINS."
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    is_right = hmac.compare_digest(token.strip().encode(), http.token.encode())
+    if http.token and not (is_right and scheme.lower() == "bearer"):
+        return 401, "Send the header Authorization: Bearer TOKEN."
+    return None
+
+
+def create_http_app(server: Server[App], http: HttpConfig) -> ASGIApp:
+    from mcp.server.transport_security import TransportSecuritySettings
+    from starlette import datastructures
+    from starlette.middleware.cors import CORSMiddleware
+    from starlette.responses import JSONResponse
+
+    inner = server.streamable_http_app(
+        stateless_http=not http.sessions,
+        json_response=not http.sessions,
+        transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),  # refusal() does it
+    )
+
+    def handler(scope: Scope) -> ASGIApp:
+        if scope["type"] != "http":
+            return inner
+        if scope["path"] == "/health":
+            return JSONResponse({"status": "ok"})
+        if refused := refusal(http, datastructures.Headers(scope=scope)):
+            status, advice = refused
+            return JSONResponse({"error": advice}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+        if scope["path"] == "/mcp" and not http.sessions and scope["method"] != "POST":
+            return JSONResponse({"error": "Without sessions, /mcp takes POST."}, 405, {"Allow": "POST"})
+        return inner
+
+    async def gate(scope: Scope, receive: Receive, send: Send) -> None:
+        await handler(scope)({**scope, "stateless": not http.sessions}, receive, send)
+
+    return CORSMiddleware(
+        gate,
+        allow_origins=http.allowed_origins,
+        allow_methods=["GET", "POST", "DELETE"],
+        allow_headers=["*"],
+        expose_headers=["Mcp-Session-Id", "WWW-Authenticate"],
+    )
+
+
+def serve_http(server: Server[App], http: HttpConfig) -> None:
+    import uvicorn
+
+    class DrainingServer(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            """uvicorn misses a connection that is accepted just as it stops listening, and goes on serving it."""
+            for each in self.servers:
+                each.close()
+            await asyncio.sleep(0.1)
+            await super().shutdown(sockets)
+
+    if not http.token and not is_loopback(http.host):
+        raise BadArgument("Listening beyond loopback needs a token: set SEARXNG_MCP_TOKEN.")
+    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
+    try:
+        listener = socket.create_server((http.host, http.port), family=family, backlog=2048)
+    except (OSError, TypeError) as error:
+        raise Failure(f"Cannot listen at SEARXNG_MCP_HOST and SEARXNG_MCP_PORT: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio does this only for its own sockets
+    log.info("Serving %s", URL(scheme="http", host=http.host, port=listener.getsockname()[1], path="/mcp"))
+    settings = uvicorn.Config(
+        create_http_app(server, http),
+        log_level="warning",
+        ws="none",
+        server_header=False,
+        timeout_keep_alive=75,  # longer than a proxy's, so that we never close a connection that it is about to use
+        timeout_graceful_shutdown=5 if http.sessions else MAX_CALL_SECONDS + 5,
+    )
+    DrainingServer(settings).run([listener])
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Command line
+#
+# The commands search, read and check, and main().
+# ---------------------------------------------------------------------------------------------------------------------
+
+CHECK_URL = "https://example.com/"
+TURN_JSON_ON = """JSON is off, so the HTML page is read. To turn it on, save this as settings.yml:
+use_default_settings: true
+search: {{formats: [html, json]}}
+server: {{secret_key: "{}"}}
+and run: docker run -d -p 127.0.0.1:8888:8080 -v "$PWD/settings.yml:/etc/searxng/settings.yml:ro" searxng/searxng"""
+
+
+async def check_instance(app: App, instance: Instance) -> str:
+    results = await app.searxng.fail_over(SearchRequest("wikipedia"), [instance])
+    lines = [f"SearXNG at {instance.name}: {len(results.hits)} results"]
+    if instance.json_off_until > app.config.clock():
+        lines.append(TURN_JSON_ON.format(secrets.token_hex(16)))
+    if results.failed:
+        lines.append(f"Engines that failed: {results.failures()}")
+    catalog = await instance.catalog()
+    if catalog.engines:
+        lines.append(f"Categories: {', '.join(catalog.categories)}")
+        enabled = (engine.name for engine in catalog.engines if engine.is_enabled)
+        lines.append(f"Engines: {', '.join(enabled)}")
+    return "\n".join(lines)
+
+
+async def check_reader(app: App, source: Source, url: str | None) -> str:
+    """With only the local reader and no URL, nothing is fetched: that setting asks for no outside traffic."""
+    extras = ""
+    if source is LOCAL:
+        extras += "; PDF is on" if can_convert(".pdf") else "; for PDF, add `--with pypdfium2`"
+        extras += "; documents are on" if can_convert(".docx") else "; for documents, add `--with firecrawl-anydoc`"
+    if not url and app.config.readers == ("local",):
+        return f"Reader local: ready, and `check URL` tries a page{extras}"
+    errand = app.reader.errand(url or CHECK_URL)
+    tiers, _ = await app.reader.tiers_for(errand)
+    if url and source.name not in [tier.name for tier in tiers]:
+        return f"Reader {source.name}: not asked, as this URL is only read locally"
+    try:
+        with deadline(app.config.read_timeout_seconds):
+            page = await app.reader.ask(source, errand)
+    except Failure as failure:
+        raise Failure(f"Reader {source.name}: {failure}. Mend that, or take it out of SEARXNG_MCP_READERS.") from None
+    return f"Reader {source.name}: {len(page.document.text):,} characters from {page.url}{extras}"
+
+
+async def run_check(app: App, url: str | None) -> int:
+    checks = [partial(check_instance, app, instance) for instance in app.searxng.instances]
+    checks += [partial(check_reader, app, TIERS[name], url) for name in app.config.readers]
+    outcomes = await all_outcomes(checks, lambda check: check())
+    for outcome in outcomes.values():
+        print("FAIL " if isinstance(outcome, Failure) else "ok   ", outcome)
+    return 0 if successes(outcomes) == outcomes else 1
+
+
+async def run_command(config: Config, command: str, given: Arguments) -> int:
+    async with aclosing(App(config)) as app:
+        if command != "read" and (start := app.searxng.prepare()):
+            await start.task  # for as long as it takes, as no client will give up
+        if command == "check":
+            return await run_check(app, given["url"])
+        if command == "search":
+            reply = await app.call(SEARCH, given | {"query": " ".join(given["query"])})
+        elif len(given["url"]) == 1:
+            reply = await app.call(READ, given | {"url": given["url"][0]})
+        else:
+            reply = await app.call(TOOLS["read_urls"], given)
+        print(reply.text, flush=True)
+    return 0
+
+
+def settings_help() -> Iterator[str]:
+    yield "settings (environment variables):"
+    for row in (*fields(Config), *fields(HttpConfig)):
+        if row.metadata:
+            name, *_ = row.metadata["names"]
+            yield f"  {name:<34}{row.metadata['about']}"
+
+
+def add_command(commands: Any, name: str, tool: Tool, about: str) -> None:
+    command = commands.add_parser(
+        name,
+        help=about,
+        argument_default=argparse.SUPPRESS,
+        epilog="Join a value that starts with a dash to its flag, as in --query=-X, or put such words after --.",
+    )
+    required, *optional = tool.parameters
+    command.add_argument(required, nargs="+")
+    actions: dict[object, Any] = {bool: argparse.BooleanOptionalAction, Sequence[str]: "append"}
+    for key in optional:
+        command.add_argument(
+            *dict.fromkeys([f"--{key.replace('_', '-')}", f"--{key}"]),
+            action=actions.get(tool.signature.parameters[key].annotation, "store"),
+            help=tool.parameters[key].help,
+        )
+
+
+def argument_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="searxng-mcp",
+        description="Search through SearXNG and read URLs as Markdown. With no command, serves MCP over stdio.",
+        epilog="\n".join(settings_help()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"searxng-mcp {__version__}")
+    parser.add_argument("--http", action="store_const", const="http", help="serve Streamable HTTP at /mcp")
+    parser.add_argument("--host", help="address to listen on; implies --http")
+    parser.add_argument("--port", help="port to listen on; implies --http")
+    commands = parser.add_subparsers(dest="command")
+    add_command(commands, "search", SEARCH, "search the web")
+    add_command(commands, "read", READ, "read URLs as Markdown")
+    check = commands.add_parser("check", help="try each instance and reader")
+    check.add_argument("url", nargs="?", help=f"the page that readers try ({CHECK_URL})")
+    for each in (parser, *commands.choices.values()):
+        each.add_argument("--embedded", action="store_true", default=argparse.SUPPRESS, help="run a private SearXNG")
+    return parser
+
+
+# The flags that stand for a setting.
+FLAG_SETTINGS = {
+    "http": "SEARXNG_MCP_TRANSPORT",
+    "host": "SEARXNG_MCP_HOST",
+    "port": "SEARXNG_MCP_PORT",
+}
+
+
+def run_program(given: Arguments, environ: dict[str, str]) -> int:
+    if given["host"] or given["port"]:
+        given["http"] = "http"
+    for flag, name in FLAG_SETTINGS.items():
+        if value := given.pop(flag):
+            environ[name] = value
+    config = read_settings(Config, environ)
+    if given.pop("embedded", False):
+        own = () if config.instances is Config.instances else config.instances  # the default was not asked for
+        config = replace(config, instances=tuple(dict.fromkeys([*own, EMBEDDED])))
+    if command := given.pop("command"):
+        return asyncio.run(run_command(config, command, given))
+    if config.transport == "http":
+        serve_http(create_server(config), read_settings(HttpConfig, environ))
+    else:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # or the SDK would wait for stdin to close
+        asyncio.run(serve_stdio(create_server(config)))
+    return 0
+
+
+def main() -> None:
+    """The command `searxng-mcp`."""
+    gc.set_threshold(50_000)  # a conversion makes many objects, and frees them without the collector's help
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", newline="\n", line_buffering=True)
+    try:
+        sys.exit(run_program(vars(argument_parser().parse_args()), dict(os.environ)))
+    except Failure as failure:
+        print(failure, file=sys.stderr)
+        sys.exit(2 if isinstance(failure, BadArgument) else 1)
+    except (BrokenPipeError, KeyboardInterrupt):
+        os._exit(1)  # a normal exit would flush the closed pipe again
+    except OSError as error:
+        print(error.strerror, file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+# =====================================================================================================================
+# Part two: what the program carries along
+#
+# All that it does is above. Read on only for how one of its steps works.
+# =====================================================================================================================
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Sites
+#
+# GitHub, Stack Exchange, Wikipedia and arXiv, each read through its own API.
+# ---------------------------------------------------------------------------------------------------------------------
+
+MAX_API_PAGES = 5  # of 100 comments or answers
+
+
+@dataclass(frozen=True)
+class Post:
+    anchors: str  # the fragments that point to it, with spaces between them
+    head: str  # our own Markdown
+    body: str = ""  # the author's text
+
+
+@dataclass(frozen=True)
+class Thread:
+    url: str
+    reader: str
+    facts: Facts
+    posts: list[Post]
+    is_html: bool = False
+
+    def page(self) -> Page:
+        markdown = io.StringIO()
+        anchors: dict[str, int] = {}
+        for post in self.posts:
+            anchors |= dict.fromkeys(post.anchors.split(), markdown.tell())
+            body = convert_html(post.body, self.url, full_page=True).markdown if self.is_html else post.body
+            markdown.write(join_filled("\n\n", post.head, nested(body)) + "\n\n")
+        return Page(self.url, self.reader, Document(markdown.getvalue(), anchors=anchors), self.facts)
+
+    async def convert(self, workers: Workers) -> Page:
+        return await workers.run(self.page, MARKUP_EFFORT * sum(len(post.body) for post in self.posts))
+
+
+# --- GitHub ---
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def github_author(item: Json) -> tuple[str, str]:
+    user = item.get("user") or {"login": "a deleted user"}
+    date = item.get("created_at") or item.get("submitted_at")
+    return plain(user["login"]), plain(date)
+
+
+def reviewed_lines(comment: Json) -> str:
+    """Where a comment on a diff stands. The first of a thread shows the lines that it is about."""
+    if not comment.get("path"):
+        return ""
+    line = plain(comment.get("line"))
+    place = join_filled(" line ", literal(comment["path"]), line)
+    hunk = comment.get("diff_hunk")
+    if not hunk or comment.get("in_reply_to_id"):
+        return f", on {place}"
+    last_lines = "\n".join(hunk.splitlines()[-4:])
+    return f", on {place}\n\n{fenced(last_lines, 'diff')}"
+
+
+def github_comment(comment: Json) -> Post:
+    name, date = github_author(comment)
+    about = f"by {literal(name)}, {short_date(date)}"
+    head = f"## Comment {about}"
+    if state := plain(comment.get("state")):
+        head = f"## Review {about} ({state.lower().replace('_', ' ')})"
+    _, _, anchor = plain(comment.get("html_url")).partition("#")
+    return Post(anchor, head + reviewed_lines(comment), comment.get("body") or "")
+
+
+def says_something(comment: Json) -> bool:
+    """A review with neither text nor verdict is the shell around its line comments."""
+    return bool(comment.get("body")) or comment.get("state") in ("APPROVED", "CHANGES_REQUESTED", "DISMISSED")
+
+
+def github_status(issue: Json) -> str:
+    state = plain([issue["state"], issue.get("state_reason")])
+    if "pull_request" not in issue:
+        return f"Issue, {state}"
+    return "Pull request, merged" if issue["pull_request"].get("merged_at") else f"Pull request, {state}"
+
+
+def github_thread(issue: Json, comments: list[Json], *, is_cut: bool) -> Thread:
+    name, date = github_author(issue)
+    facts = Facts(plain(issue["title"]), name, short_date(date))
+    about = f"{github_status(issue)}; by {name}"
+    if labels := issue.get("labels"):
+        names = [each["name"] if isinstance(each, dict) else each for each in labels]
+        about += f"; labels: {plain(names)}"
+    head = f"# {literal(facts.title)}\n\n{literal(about)}"
+    if is_cut:
+        head += f"\n\n[This thread is cut: only the first {MAX_API_PAGES * 100} comments of each kind are here.]"
+    comments.sort(key=lambda comment: github_author(comment)[1])
+    anchor = f"issue-{issue.get('id')}"
+    opening = Post(anchor, head, issue.get("body") or "")
+    replies = map(github_comment, filter(says_something, comments))
+    return Thread(issue["html_url"], "github", facts, [opening, *replies])
+
+
+async def ask_github(errand: Errand, path: str, media_type: str = "github+json") -> Response:
+    headers = {"Accept": f"application/vnd.{media_type}", "X-GitHub-Api-Version": "2022-11-28"}
+    if errand.config.github_token:
+        headers["Authorization"] = f"Bearer {errand.config.github_token}"
+    url = f"{errand.config.github_api_url}/repos/{path}"
+    return await errand.get(url, headers, forbidden=Failure)  # its 403 is about one repository
+
+
+async def read_github_issue(errand: Errand, repository: str, issue_id: str) -> Page:
+    issue = require_ok(await ask_github(errand, f"{repository}/issues/{issue_id}")).json()
+    comments = []
+    is_cut = False
+    with documented_format("GitHub"):
+        lists = [f"issues/{issue_id}/comments"] if issue["comments"] else []
+        if "pull_request" in issue:
+            lists += [f"pulls/{issue_id}/reviews", f"pulls/{issue_id}/comments"]
+        for path in lists:
+            for page in range(1, MAX_API_PAGES + 1):
+                response = require_ok(await ask_github(errand, f"{repository}/{path}?per_page=100&page={page}"))
+                comments += response.json()
+                if 'rel="next"' not in response.headers.get("link", ""):
+                    break
+            else:
+                is_cut = True
+        thread = github_thread(issue, comments, is_cut=is_cut)
+    return await thread.convert(errand.workers)
+
+
+def readme_page(download: Download) -> Page:
+    def locate(target: str) -> str:
+        from_root = re.sub(r"^/(?!/)", "", target)  # of the repository, not of the site
+        return absolute(f"{download.url}/blob/HEAD/", from_root)
+
+    markdown = with_absolute_links(cleaned(download.text()), locate)
+    repository = download.url.removeprefix("https://github.com/")
+    return require_content(download.page(anchored(markdown), Facts(repository)))
+
+
+async def read_github_readme(errand: Errand, repository: str) -> Page:
+    response = require_ok(await ask_github(errand, f"{repository}/readme", "github.raw+json"))
+    return await errand.convert(response.download(f"https://github.com/{repository}", "github"), readme_page)
+
+
+async def private_github_file(errand: Errand, repository: str, path: str) -> Response | None:
+    """The path begins with a branch, whose name may hold slashes too."""
+    for slash in islice(re.finditer("/", path), 3):
+        branch = quote(unquote(path[: slash.start()]))
+        contents = f"{repository}/contents/{path[slash.end() :]}?ref={branch}"
+        with suppress(Unavailable):  # the API's trouble must not rest the host of public files
+            response = await ask_github(errand, contents, "github.raw+json")
+            if response.status != 404:
+                return response
+    return None
+
+
+async def read_github_file(errand: Errand, repository: str, path: str) -> Page:
+    config = errand.config
+    file = f"{repository}/{path}"
+    response = await errand.get(f"{config.github_raw_url}/{file}", {}, forbidden=Failure)
+    if response.status == 404 and config.github_token:
+        response = await private_github_file(errand, repository, path) or response
+    if response.body.startswith(LFS_POINTER):
+        response = await errand.get(f"{config.github_media_url}/{file}", {}, forbidden=Failure)
+        if response.status != 200:
+            raise Conclusive(f"the file is in Git LFS, which answered {response.status_line}; clone the repository")
+    url = f"https://github.com/{repository}/blob/{path}"
+    body = require_ok(response).body
+    download = Download(url, "github", "text/plain", body, errand.full_page)
+    return await errand.convert(download)
+
+
+# --- Stack Exchange ---
+
+
+def post_author(post: Json) -> tuple[str, str]:
+    owner = post.get("owner") or {}
+    name = unescape(owner.get("display_name") or "a deleted user")
+    created = datetime.fromtimestamp(post.get("creation_date", 0), UTC)
+    return name, created.date().isoformat()
+
+
+def answer_post(answer: Json, site: str, linked: str | None) -> Post:
+    name, date = post_author(answer)
+    answer_id = plain(answer["answer_id"])
+    kind = "Accepted answer" if answer.get("is_accepted") else "Answer"
+    marks = join_filled(", ", f"score {answer['score']}", "the linked answer" if answer_id == linked else "")
+    head = f"## {kind} by {literal(name)} ({marks})\n\n"
+    head += f"{date}, https://{site}/a/{answer_id}"
+    return Post(f"{answer_id} answer-{answer_id}", head, answer["body"])
+
+
+def question_thread(question: Json, answers: list[Post], *, is_cut: bool) -> Thread:
+    facts = Facts(unescape(question["title"]), *post_author(question))
+    tags = f"tags: {plain(question.get('tags'))}"
+    licence = plain(question.get("content_license"))
+    about = join_filled("; ", f"Score {question['score']}", tags, licence)
+    head = f"# {literal(facts.title)}\n\n{literal(about)}"
+    posts = [Post("question", head, question["body"]), *answers]
+    if is_cut:
+        posts.append(Post("", f"[Cut: only the {len(answers)} answers with the most votes are here.]"))
+    elif not answers:
+        posts.append(Post("", "No answers yet."))
+    return Thread(question["link"], "stackexchange", facts, posts, is_html=True)
+
+
+async def ask_stack_exchange(errand: Errand, path: str, site: str, options: str = "") -> Json:
+    query = f"site={site}&filter=withbody{options}"
+    url = f"{errand.config.stack_exchange_url}/{path}?{query}"
+    response = await errand.get(url, {})
+    if response.status != 400:  # which its own errors come under
+        require_ok(response)
+    reply = response.json()
+    if reply.get("error_id", 400) != 400:  # 400 is a bad id or site; throttling is 502
+        wait = re.search(r"available in (\d+) seconds", reply.get("error_message", ""))
+        raise Unavailable(plain(reply.get("error_name")), int(wait[1]) if wait else 60)
+    pause = 3600 if reply.get("quota_remaining") == 0 else reply.get("backoff")
+    if pause:
+        errand.web.rests.begin("stackexchange", Unavailable("it asked for a pause", pause))
+    if not reply.get("items") and not options:
+        raise Failure("no such post; it may have been deleted")
+    return reply
+
+
+async def answers_to(errand: Errand, site: str, question_id: str) -> tuple[list[Json], bool]:
+    """The accepted one first and then by votes, and whether there are more."""
+    answers = []
+    for page in range(1, MAX_API_PAGES + 1):
+        options = f"&sort=votes&order=desc&pagesize=100&page={page}"
+        reply = await ask_stack_exchange(errand, f"questions/{question_id}/answers", site, options)
+        answers += reply["items"]
+        if not reply.get("has_more") or reply.get("backoff"):
+            break
+    answers.sort(key=lambda answer: (not answer.get("is_accepted"), -answer["score"]))
+    return answers, bool(reply.get("has_more"))
+
+
+async def read_question(errand: Errand, site: str, answer_id: str | None, question_id: str = "") -> Page:
+    async def item_at(path: str) -> Json:
+        reply = await ask_stack_exchange(errand, path, site)
+        return reply["items"][0]
+
+    answers: list[Json] = []
+    is_cut = False
+    with documented_format("Stack Exchange"):
+        if not question_id:
+            answer = await item_at(f"answers/{answer_id}")
+            question_id = answer["question_id"]
+        question = await item_at(f"questions/{question_id}")
+        if question.get("answer_count", 1):
+            answers, is_cut = await answers_to(errand, site, question_id)
+        posts = [answer_post(answer, site, answer_id) for answer in answers]
+        thread = question_thread(question, posts, is_cut=is_cut)
+    return await thread.convert(errand.workers)
+
+
+# --- Wikipedia and arXiv ---
+
+WIKIPEDIA_CLUTTER = word_set("""
+    ambox catlinks hatnote metadata mw-editsection mw-ref mw-references-wrap navbox navbox-styles noprint reference
+    references reflist side-box sidebar sistersitebox vertical-navbox""")
+
+
+def article_page(download: Download) -> Page:
+    article = convert_html(download.text(), download.url, full_page=True, without=WIKIPEDIA_CLUTTER)
+    page = require_content(download.page(document_of(article), Facts(article.facts.title), html=download))
+    if not article.facts.title:
+        return page
+    title = quote(article.facts.title.replace(" ", "_"), safe="/:(),")  # after any redirect
+    return replace(page, url=absolute(download.url, f"/wiki/{title}"))
+
+
+async def read_wikipedia(errand: Errand, language: str, variant: str | None, title: str) -> Page:
+    base = errand.config.wikipedia_url.format(language=language)
+    address = f"{base}/w/rest.php/v1/page/{quote(unquote(title), safe='')}/html"
+    response = await errand.get(address, {"Accept-Language": variant or "*"})
+    if response.status == 404:
+        raise Conclusive("there is no article with this title (HTTP 404); search for it")
+    download = require_ok(response).download(f"https://{language}.wikipedia.org/wiki/{title}", "wikipedia")
+    return await errand.convert(download, article_page)
+
+
+def abstract_page(download: Download) -> Page:
+    root = lxml_tree(download.body)
+
+    def cited(name: str) -> str:
+        return "; ".join(map(one_line, root.xpath(f"//meta[@name='citation_{name}']/@content")))
+
+    if not cited("abstract"):
+        raise Failure("the page has no abstract")
+    facts = Facts(cited("title"), cited("author"), short_date(cited("date")))
+    links = f"- Full text: {download.url.replace('/abs/', '/pdf/')}"
+    if cited("doi"):
+        links += f"\n- DOI: {literal(cited('doi'))}"
+    if root.xpath("//a[@id='latexml-download-link']"):
+        links += f"\n- HTML: {download.url.replace('/abs/', '/html/')}"
+    head = f"# {literal(facts.title)}\n\nAuthors: {literal(facts.author)}"
+    blocks = [head, "## Abstract", escape_block(cited("abstract")), links]
+    return download.page(Document("\n\n".join(blocks)), facts)
+
+
+def paper_page(download: Download) -> Page:
+    start = max(download.body.find(b"<article"), 0)
+    article = download.body[start:].rsplit(b"</article>", 1)[0]
+    return html_page(replace(download, body=article, full_page=True))
+
+
+async def read_arxiv(errand: Errand, kind: str | None, paper: str | None) -> Page:
+    """It takes every URL of the site, so that none is read while arXiv has banned us."""
+
+    async def read(form: str, converter: Converter | None) -> Page:
+        path = re.sub(r"\.[A-Za-z-]+/", "/", f"{form}/{paper}")  # an old id's subject class is no part of it
+        response = await errand.get(f"{errand.config.arxiv_url}/{path}", {}, forbidden=Banned)
+        download = require_ok(response).download(f"https://arxiv.org/{path}", "arxiv")
+        return await errand.convert(download, converter)
+
+    if not paper:
+        raise Failure("this is not a paper")
+    if kind == "abs":
+        return await read("abs", abstract_page)
+    if errand.wants == "pages":
+        return await read("pdf", None)
+    try:
+        return await read("html", paper_page)
+    except Unavailable:
+        raise
+    except Failure:  # not every paper has an HTML version
+        return await read("pdf", None)
+
+
+GITHUB = (
+    r"(?:www\.)?github\.com/(?!(?:advisories|apps|collections|features|marketplace|orgs|settings|sponsors|topics"
+    r"|trending|users)/)(?P<repository>[\w-]+/[\w.-]+?)"
+)
+STACK_EXCHANGE = (
+    r"(?:www\.)?(?P<site>(?:[\w-]+\.)*(?:(?:askubuntu|serverfault|stackapps|stackexchange|stackoverflow|superuser)\.com"
+    r"|mathoverflow\.net))"
+)
+QUESTION = r"(?:questions|q)/(?P<question_id>\d+)(?:/[^/?]*(?:/(?P<answer_id>\d+))?)?"
+WIKIPEDIA = r"(?!www\.)(?P<language>[a-z-]{2,})(?:\.m)?\.wikipedia\.org/(?:wiki|(?P<variant>(?P=language)-[a-z]{2,4}))"
+# A colon with no space after it ends a namespace, like Special: or File:, whose pages the API lacks.
+WIKI_TITLE = r"(?![^/?]*(?::|%3A)(?!_|%20))(?P<title>[^?]+)(?:\?(?!.*\b(?:oldid|diff|action)=).*)?"
+PAPER = r"(?P<kind>abs|pdf|html)/(?P<paper>(?:\d{4}\.\d{4,5}|[a-z-]+(?:\.[A-Za-z-]+)?/\d{7})(?:v\d+)?)(?:\.pdf)?"
+ANY_QUERY = r"/?(?:\?.*)?"
+GITHUB_FILES = Source("github files", read_github_file, rf"{GITHUB}/(?:blob|raw)/(?P<path>[^?]+){ANY_QUERY}")
+SITES = (
+    Source("github", read_github_issue, rf"{GITHUB}/(?:issues|pull)/(?P<issue_id>\d+){ANY_QUERY}"),
+    Source("github", read_github_readme, rf"{GITHUB}(?:\.git)?/?(?:\?tab=readme.*)?"),
+    GITHUB_FILES,
+    replace(GITHUB_FILES, pattern=r"raw\.githubusercontent\.com/(?P<repository>[\w-]+/[\w.-]+)/(?P<path>[^?]+)"),
+    Source("stackexchange", read_question, rf"{STACK_EXCHANGE}/{QUESTION}{ANY_QUERY}"),
+    Source("stackexchange", read_question, rf"{STACK_EXCHANGE}/a/(?P<answer_id>\d+)(?:/\d+)?{ANY_QUERY}"),
+    Source("wikipedia", read_wikipedia, rf"{WIKIPEDIA}/{WIKI_TITLE}"),
+    Source("arxiv", read_arxiv, rf"(?:www\.|export\.)?arxiv\.org/(?:{PAPER}{ANY_QUERY}|.*)"),
+)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Search results
+#
+# Turns SearXNG's reply, in JSON or as its HTML page, into hits, and merges the hits of several queries.
+# ---------------------------------------------------------------------------------------------------------------------
+
+URL_PARTS = re.compile(r"(?:\w+://)?(?:[^/?#]*@)?([^/?#]*)([^?#]*)\??([^#]*)(#[/!].*|).*", re.S)
+RANK_DAMPING = 60  # reciprocal rank fusion's usual constant
+
+
+CODE_LINES = 6
+
+
+@dataclass(frozen=True)
+class Hit:
+    """Its fields are those of the JSON reply, in which the details stand beside the rest."""
+
+    title: str
+    url: str
+    snippet: str
+    engines: tuple[str, ...]
+    score: float | None
+    details: Mapping[str, str]
+
+    @cached_property
+    def identity(self) -> Hashable:
+        """The same for copies of one result."""
+        if not self.url:
+            return self.title, self.snippet
+        return split_url(self.url.replace("//www.", "//", 1)), self.details.get("image")
+
+
+@dataclass(frozen=True)
+class Extra:
+    """Something beside the hits. Its kind is a key of the JSON reply."""
+
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Results:
+    hits: list[Hit]
+    extras: list[Extra]
+    failed: Mapping[str, str]  # the engines that did, and why
+    notes: tuple[str, ...] = ()
+    has_pages: bool = True
+
+    def failures(self) -> str:
+        failures = starmap("{} ({})".format, self.failed.items())
+        return clip(", ".join(failures), 400)
+
+    def memory(self) -> int:
+        """Nothing, and so not to be cached, if engines failed and left no hit."""
+        if self.failed and not self.hits:
+            return 0
+        return 5000 + sum(2000 + 4 * len(hit.url) for hit in self.hits)
+
+
+def result_url(value: Json) -> str:
+    url = plain(value).replace(" ", "%20")
+    return f"https:{url}" if url.startswith("//") else url
+
+
+def detail(value: Json) -> str:
+    text = plain(value)
+    return clip(text, 1000 if "://" in text else 120)
+
+
+def date_detail(value: Json) -> str:
+    return short_date(detail(value))
+
+
+def length_detail(value: Json) -> str:
+    if isinstance(value, int | float) and 0 < value < 1e7:
+        return str(timedelta(seconds=int(value))).removeprefix("0:")
+    return detail(value)
+
+
+def image_detail(value: Json) -> str:
+    url = detail(result_url(value))
+    return url if url.startswith("http") else ""
+
+
+def code_detail(pieces: Json) -> str:
+    """JSON has numbered lines, and the HTML page highlighted pieces of text."""
+    code = ""
+    for piece in pieces:
+        code += piece if isinstance(piece, str) else f"{piece[1]}\n"
+    lines = code.splitlines()[:CODE_LINES]
+    return "\n".join(clip(line.rstrip(), 120) for line in lines)
+
+
+# What makes a news item, an image, a video, a paper, a place or a package useful: SearXNG's name, ours, and its text.
+DETAILS = (
+    ("publishedDate", "published", date_detail),
+    ("pubdate", "published", date_detail),
+    ("metadata", "source", detail),
+    ("journal", "source", detail),
+    ("author", "author", detail),
+    ("authors", "author", detail),
+    ("length", "length", length_detail),
+    ("img_src", "image", image_detail),
+    ("resolution", "size", detail),
+    ("doi", "doi", detail),
+    ("pdf_url", "pdf", detail),
+    ("address", "address", detail),
+    ("version", "version", detail),
+    ("filename", "file", detail),
+    ("codelines", "code", code_detail),
+)
+
+
+def hit_details(result: Json) -> dict[str, str]:
+    details = {}
+    for key, name, write in DETAILS:
+        if result.get(key) and (text := write(result[key])):
+            details[name] = text
+    if "images" not in f"{result.get('template')} {result.get('category')}":
+        details.pop("image", None)  # it is only a thumbnail
+    return details
+
+
+def parse_hit(result: Json) -> Hit:
+    score = result.get("score")
+    has_score = isinstance(score, int | float) and abs(score) < 1e9
+    engines = as_list(result.get("engines") or result.get("engine"))
+    pairs = dict(result.get("kvmap") or ())
+    snippet = plain(result.get("content")) or pairs_text(pairs.items())
+    return Hit(
+        title=clip(plain(result.get("title")), 150),
+        url=without_tracking(result_url(result.get("url"))),
+        snippet=clip(snippet, 500),
+        engines=tuple(clip(plain(name), 40) for name in engines),
+        score=round(score, 2) if has_score else None,
+        details=hit_details(result),
+    )
+
+
+def translation_text(translation: Json) -> str:
+    definitions = plain(translation.get("definitions"))
+    return join_filled(": ", plain(translation["text"]), definitions)
+
+
+def answer_text(answer: Json) -> str:
+    if not isinstance(answer, dict):
+        return clip(plain(answer), 500)
+    parts = [plain(answer.get("answer"))]
+    parts += map(translation_text, as_list(answer.get("translations")))
+    parts += (plain(weather["summary"]) for weather in as_list(answer.get("current")))
+    text = clip(join_filled("; ", *parts), 600)
+    return join_filled(" ", text, result_url(answer.get("url")))
+
+
+def infobox_text(box: Json) -> str:
+    attributes = as_list(box.get("attributes"))
+    facts = pairs_text((each.get("label"), each.get("value")) for each in attributes)
+    links = (each.get("url") for each in as_list(box.get("urls")))
+    url = result_url(box.get("id") or next(links, ""))
+    title = plain(box.get("infobox"))
+    summary = clip(plain(box.get("content")), 350)
+    return join_filled(" ", f"{title}:", summary, clip(facts, 200), url)
+
+
+# Each kind of extra: its text, and how many are kept.
+EXTRAS = {
+    "answers": (answer_text, 3),
+    "infoboxes": (infobox_text, 1),
+    "corrections": (short_text, 2),
+    "suggestions": (short_text, 4),
+}
+
+
+def parse_each(parse: Callable[[Json], T], items: Json) -> Iterator[T]:
+    """Engines fill these in, and one that does it oddly must not fail the search."""
+    for item in as_list(items):
+        with suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
+            yield parse(item)
+
+
+def parse_results(reply: Json) -> Results:
+    with documented_format("SearXNG"):
+        hits = list(parse_each(parse_hit, list(reply["results"])))
+        unresponsive = as_list(reply.get("unresponsive_engines"))
+        failed = {plain(name): plain(reason) for name, *reason in unresponsive}
+    extras = []
+    for kind, (text_for, most) in EXTRAS.items():
+        texts = filter(None, parse_each(text_for, reply.get(kind)))
+        extras += [Extra(kind, text) for text in islice(texts, most)]
+    hits.sort(key=lambda hit: hit.score or 0, reverse=True)
+    return Results([hit for hit in hits if len(hit.url) <= MAX_URL_CHARS], extras, failed)
+
+
+@lru_cache(maxsize=256)  # a site: term is compared with every hit
+def split_url(url: str) -> tuple[str, str, str]:
+    """The host, the path and the query, without what differs between copies of one address."""
+    host, path, query, route = URL_PARTS.findall(without_tracking(url))[0]
+    pairs = sorted(filter(None, query.split("&")))
+    if not host.isascii():
+        with suppress(UnicodeError):
+            host = host[:255].encode("idna").decode()
+    return host.lower(), unquote(path).rstrip("/"), "&".join(pairs) + route
+
+
+def fused(rankings: Iterable[list[Hit]]) -> list[Hit]:
+    """Each address once, in the order of reciprocal rank."""
+    hits: dict[Hashable, Hit] = {}
+    votes: dict[Hashable, float] = defaultdict(float)
+    for ranking in rankings:
+        places: dict[Hashable, int] = {}
+        for hit in ranking:
+            places.setdefault(hit.identity, len(places))
+            first = hits.setdefault(hit.identity, hit)
+            if first is not hit:
+                engines = dict.fromkeys(first.engines + hit.engines)
+                hits[hit.identity] = replace(first, engines=tuple(engines))
+        for identity, place in places.items():
+            votes[identity] += 1 / (RANK_DAMPING + place)
+    return [hits[identity] for identity in sorted(hits, key=votes.__getitem__, reverse=True)]
+
+
+# --- The HTML page, in the shape of the JSON reply ---
+
+# A string is the XPath of a text. A pair is a list: the XPath of its items, and their shape.
+HTML_RESULT = {
+    "url": ".//h3/a/@href | .//p[@class='result-url']/a/@href",
+    "title": ".//h3 | .//span[@class='title']",
+    "content": ".//p[@class='content' or @class='result-content'][not(contains(., 'Filename: '))]",
+    "engines": (".//div[@class='engines']/span | .//p[@class='result-engines']/text()", "."),
+    "template": "@class",
+    "pubdate": ".//time/@datetime",
+    "publishedDate": ".//time | .//div[span='Published date:']/span[2]",
+    "metadata": "div[@class='highlight'] | .//div[span='Journal:']/span[2]",
+    "author": ".//div[@class='result_author'] | .//div[span='Author:']/span[2]",
+    "length": ".//*[@class='thumbnail_length' or @class='result_length']",
+    "img_src": ".//a[@class='result-images-source']/@href",
+    "resolution": ".//span[@class='image_resolution']",
+    "doi": ".//div[span='DOI:']/span[2]",
+    "pdf_url": ".//p[@class='altlink']/a[.='PDF']/@href",
+    "address": (".//td[@itemscope]/*[@itemprop]", "."),
+    "version": ".//div[@class='result_version']/span[2]",
+    "filename": ".//p[starts-with(normalize-space(), 'Filename:')]",
+    "kvmap": (".//tr[th[@class='col-key'] and td]", ("*", ".")),
+    "codelines": (".//div[@class='codelines']//pre//text()[not(parent::*[@class='linenos'])]", "."),
+}
+HTML_ANSWER = {
+    "answer": "span[not(@class)]",
+    "url": "a/@href",
+    "translations": (
+        ".//dt",
+        {"text": ".", "definitions": ("following::dd[1]/div[.='Definitions']/following::ul[1]/li", ".")},
+    ),
+    "current": {"summary": ".//summary/div[@class='summary']"},
+}
+HTML_INFOBOX = {
+    "infobox": "h2",
+    "content": "p",
+    "id": ".//li/bdi/a/@href[contains(., '.wikipedia.org/')]",  # which is what JSON gives, where there is one
+    "urls": (".//li/bdi/a", {"url": "@href"}),
+    "attributes": (".//dl", {"label": "substring-before(dt, ' :')", "value": "dd"}),
+}
+HTML_REPLY = {
+    "results": ("//*[@id='urls']//article[contains(@class, 'result')]", HTML_RESULT),
+    "answers": ("//*[@id='answers']//*[@class='answer']", HTML_ANSWER),
+    "infoboxes": ("//aside[@class='infobox']", HTML_INFOBOX),
+    "corrections": ("//*[@id='corrections']//input[@name='q']", "@value"),
+    "suggestions": ("//*[@id='suggestions']//input[@name='q']", "@value"),
+    "unresponsive_engines": ("//tr[td[@class='response-error']]", ("td", ".")),
+}
+
+
+def lxml_tree(html: bytes) -> Any:
+    """For XPath on pages whose layout we know."""
+    return etree.fromstring(html + b"<p>", etree.HTMLParser(encoding="utf-8"))
+
+
+def scrape(node: Any, shape: Json) -> Json:
+    if isinstance(shape, dict):
+        return {name: scrape(node, inner) for name, inner in shape.items()}
+    if isinstance(shape, tuple):
+        return [scrape(item, shape[1]) for item in node.xpath(shape[0])]
+    text = node if isinstance(node, str) else node.xpath(f"string({shape})")
+    return re.sub(r"^\s*(?:Author|Filename|Length): ", "", text)
+
+
+def scrape_results(html: bytes) -> Json:
+    """A result page as the JSON that the instance would have given, or None if it is no result page."""
+    root = lxml_tree(html)
+    return scrape(root, HTML_REPLY) if root.xpath("//*[@id='urls']") else None
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Guarded HTTP
+#
+# Makes every request, with the guard on addresses, proxies, redirects and the limit on size.
+# ---------------------------------------------------------------------------------------------------------------------
+
+REDIRECTS = (301, 302, 303, 307, 308)
+MAX_REDIRECTS = 10
+MAX_ERROR_BYTES = 2_000  # the longest explanation of an HTTP error that is read
+GZIP_START = b"\x1f\x8b"
+READS_PER_HOST = 6  # at a time, as browsers do it
+# Ranges that some Python versions call global. IPv6 outside 2000::/3 is refused as well.
+SPECIAL_NETWORKS = ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")
+PRIVATE_NAME = re.compile(r"^[^.]*\.?$|\.(?:localhost|local|internal|lan|home|corp|intranet|arpa|onion|\d+|0x\w*)\.?$")
+BINARY_TYPE = re.compile(r"(?:image|audio|video|font|model)/|application/[\w.-]*(?:zip|tar|rar|7z|xz|zstd|wasm)\b")
+TRACKING = re.compile(r"(?<=[?&])(?:utm_\w+|fbclid|gclid|msclkid|mc_[ce]id|srsltid|igshid|yclid|ref_src)=[^&#]*+&?")
+UNKNOWN_ISSUER = (2, 18, 19, 20, 21)  # OpenSSL's codes for a chain that leads to no root that we have
+NO_CONNECTION = (httpcore.ConnectError, httpcore.ConnectTimeout, httpcore.ProxyError)
+CONNECTION_CLOSED = (httpcore.RemoteProtocolError, httpcore.ReadError, httpcore.WriteError)
+TRANSPORT_ERRORS = (*NO_CONNECTION, httpcore.NetworkError, httpcore.ProtocolError, OSError, EOFError, zlib.error)
+
+Headers = Mapping[str, str]
+parse_network = lru_cache(partial(ip_network, strict=False))
+
+
+def in_networks(host: str, networks: Iterable[Network | str]) -> bool:
+    """Whether a host is an address in one of the networks. What is neither address nor network matches nothing."""
+    for each in networks:
+        with suppress(ValueError):
+            ip = ip_address(host)
+            if (getattr(ip, "ipv4_mapped", None) or ip) in parse_network(each):
+                return True
+    return False
+
+
+def is_public(address: str) -> bool:
+    ip = ip_address(address)
+    if ip.version == 6:
+        if ip.ipv4_mapped or ip in parse_network("64:ff9b::/96"):  # an IPv4 address in disguise
+            ip = ip_address(int(ip) & 0xFFFFFFFF)
+        elif ip not in parse_network("2000::/3"):
+            return False
+    return ip.is_global and not ip.is_multicast and not in_networks(str(ip), SPECIAL_NETWORKS)
+
+
+def is_loopback(host: str) -> bool:
+    return host == "localhost" or in_networks(host, ("127.0.0.0/8", "::1"))
+
+
+def bypasses_proxy(url: URL, no_proxy: str) -> bool:
+    entries = re.findall(r"[^\s,]+", re.sub(r"[\[\]]", "", no_proxy))
+    endings = tuple(f".{entry.lstrip('*.')}" for entry in entries)
+    port = url.port or (443 if url.scheme == "https" else 80)
+    name = f".{url.host}"
+    is_listed = name.endswith(endings) or f"{name}:{port}".endswith(endings)
+    return is_listed or "*" in entries or in_networks(url.host, entries)
+
+
+def without_login(url: URL | str) -> str:
+    """A URL without its user name and password, even one that holds a bare slash."""
+    return re.sub(r"^((?:[^/]*//)?+)(?:[^/?#]*@|[^/?#:\[]*:(?!\d+[/?#]).*@)", r"\1", str(url))
+
+
+def without_tracking(url: URL | str) -> str:
+    return TRACKING.sub("", str(url)).rstrip("?&")
+
+
+def page_url(text: str) -> URL:
+    """A URL as a model or a redirect gave it, without its fragment."""
+    text = re.sub(r"[\t\r\n\ud800-\udfff]", "", text).strip(" <\"'`").removesuffix(">")
+    if len(text) > MAX_URL_CHARS:
+        raise Failure(f"the URL is longer than the limit of {MAX_URL_CHARS:,} characters")
+    if not re.match(r"[a-z][a-z0-9+.-]*:(?!\d+(?:[/?#]|$))", text, re.I):
+        scheme = "http" if re.match(r"[^/?#]*:(?!443\b)\d+(?:[/?#]|$)", text) else "https"  # by its port
+        text = f"{scheme}://{text.removeprefix('//')}"
+    if "://" in text:
+        with suppress(ValueError):
+            return http_url(text.partition("#")[0])
+    raise Failure("only http and https URLs with a valid host and port can be read")
+
+
+@dataclass(frozen=True)
+class Response:
+    url: URL
+    status: int
+    headers: httpx.Headers
+    body: bytes = b""
+
+    @property
+    def content_type(self) -> str:
+        return str(self.headers.get("content-type", "")).lower()
+
+    @property
+    def status_line(self) -> str:
+        return f"HTTP {self.status} {responses.get(self.status, '')}".strip()
+
+    def download(self, url: str, reader: str, *, full_page: bool = False) -> Download:
+        return Download(url, reader, self.content_type, self.body, full_page)
+
+    def json(self) -> Json:
+        return parse_json(self.body.decode("utf-8-sig", "replace"))
+
+    def wait_seconds(self, default: float) -> float:
+        """How long the server asks to be left alone."""
+        wait = self.headers.get("retry-after", "")
+        with suppress(OverflowError, ValueError):
+            if date := parsedate_tz(wait):
+                return mktime_tz(date) - time.time()
+        return number(wait, int(default))
+
+
+def require_ok(response: Response) -> Response:
+    if response.status != 200:
+        raise Failure(response.status_line)
+    return response
+
+
+@contextmanager
+def documented_format(service: str) -> Iterator[None]:
+    """Lets the block read a service's JSON as its docs describe it, without a check on every field."""
+    try:
+        yield
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        log.warning("The reply of %s is not in its format (%s)", service, type(error).__name__)
+        raise Failure(f"the reply is not in the format of {service}") from None
+
+
+class Guard(httpcore.AsyncNetworkBackend):
+    """Judges the addresses that are dialled, so that no spelling, redirect or second lookup gets around it."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    async def resolve(self, host: str) -> list[str]:
+        with suppress(ValueError):
+            return [str(ip_address(host))]
+        with suppress(OSError, ValueError):
+            return await self.config.resolve(host)
+        return []
+
+    async def addresses(self, host: str, *, proxied: bool = False) -> list[str]:
+        found = await self.resolve(host)
+        # A network with a proxy may have no DNS for outside names, so there a public-looking name is enough.
+        if not found and (not proxied or PRIVATE_NAME.search(host)):
+            raise Failure(f"the host {host} was not found; check its spelling")
+        if not all(is_public(each) or in_networks(each, self.config.allowed_networks) for each in found):
+            raise Failure(f"{host} is not a public address; to read it, add its network to SEARXNG_MCP_ALLOW_NETWORKS")
+        return found
+
+    async def connect_tcp(self, host: str, port: int, *_: Any, **options: Any) -> httpcore.AsyncNetworkStream:
+        found = await self.addresses(host)
+        ends = [found[0], found[-1]]  # which are of both IP versions
+        *first, last = dict.fromkeys(ends + found)
+        for address in first:
+            with suppress(httpcore.ConnectError, httpcore.ConnectTimeout):
+                return await self.config.backend.connect_tcp(address, port, timeout=3)
+        return await self.config.backend.connect_tcp(last, port, **options)
+
+
+def require_within(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise Failure(f"the download is over the limit of {max_bytes:,} bytes (SEARXNG_MAX_CONTENT_BYTES)")
+
+
+async def read_body(response: httpcore.Response, headers: httpx.Headers, max_bytes: int) -> bytes:
+    """Inflates by hand, since a client library would unpack a whole bomb before we could count it."""
+    coding = headers.get("content-encoding", "").strip().lower()
+    if re.search(r"br|zstd|compress|,", coding):
+        raise Failure("the server used a compression that was not asked for")
+    require_within(number(headers.get("content-length"), 0), max_bytes)
+    inflater = None
+    if coding in ("gzip", "x-gzip", "deflate"):
+        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    body = io.BytesIO()
+    received = 0
+    async for chunk in response.aiter_stream():
+        received += len(chunk)
+        room = max_bytes + 1 - body.tell()
+        body.write(inflater.decompress(chunk, room) if inflater else chunk)
+        require_within(max(received, body.tell()), max_bytes)
+    if inflater and received and (not inflater.eof or inflater.unused_data.startswith(GZIP_START)):
+        raise zlib.error  # cut off, or in several parts
+    return body.getvalue()
+
+
+def connection_trouble(error: Exception, place: str) -> str:
+    cause = error.args[0] if error.args else None
+    if not isinstance(cause, ssl.SSLError):
+        return f"could not connect to {place}"
+    if not isinstance(cause, ssl.SSLCertVerificationError):
+        return f"TLS with {place} failed; it may speak only http://"
+    if cause.verify_code in UNKNOWN_ISSUER:
+        return f"the certificate of {place} is not trusted; for a private CA, set SSL_CERT_FILE"
+    return f"the certificate of {place} is not valid ({cause.verify_message.rstrip('.')}), which only the site can mend"
+
+
+@dataclass(frozen=True)
+class Route:
+    """How requests travel. Each route has its pool of connections."""
+
+    scheme: str
+    proxy: URL | None
+    is_trusted: bool
+    keeps_alive: bool = True
+
+
+class Web:
+    """Makes every request. It uses httpx's connection pool directly, which keeps no cookies and logs no URLs."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.guard = Guard(config)
+        self.rests = Rests(config.clock)
+        self.silences = Silences()
+        self.turns: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
+        self.pools: dict[Route, httpcore.AsyncConnectionPool] = {}
+        # Pages share one limit and each service has its own, so that one that hangs cannot starve the rest.
+        self.slots: dict[bytes, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, config.max_parallel))
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext:
+        try:
+            if self.config.ca_file:
+                return ssl.create_default_context(cafile=self.config.ca_file)
+            return httpx.create_ssl_context(trust_env=False)
+        except OSError:
+            raise Failure("SSL_CERT_FILE or REQUESTS_CA_BUNDLE must name a file of PEM certificates") from None
+
+    def turn(self, reader: str, url: URL) -> asyncio.Semaphore:
+        """Limits one reader's work on one host, so that a host that hangs holds up no other."""
+        return self.turns.setdefault((reader, url.netloc), asyncio.Semaphore(READS_PER_HOST))
+
+    def route(self, url: URL, *, trusted: bool) -> Route:
+        proxy = self.config.https_proxy if url.scheme == "https" else self.config.http_proxy
+        if proxy and ((trusted and is_loopback(url.host)) or bypasses_proxy(url, self.config.no_proxy)):
+            proxy = None
+        return Route(url.scheme, proxy, trusted)
+
+    def proxy(self, url: URL) -> httpcore.Proxy:
+        login = (url.username.encode(), url.password.encode()) if url.userinfo else None
+        return httpcore.Proxy(without_login(url), login, ssl_context=self.tls if url.scheme == "https" else None)
+
+    def pool(self, route: Route) -> httpcore.AsyncConnectionPool:
+        if route not in self.pools:
+            self.pools[route] = httpcore.AsyncConnectionPool(
+                ssl_context=self.tls if route.scheme == "https" else None,
+                proxy=self.proxy(route.proxy) if route.proxy else None,
+                network_backend=self.config.backend if route.is_trusted or route.proxy else self.guard,
+                max_connections=None,  # the pool loses a slot for each request that is cancelled in its queue
+                max_keepalive_connections=20 if route.keeps_alive else 0,
+                keepalive_expiry=4,
+            )
+        return self.pools[route]
+
+    def request(self, url: URL, extra: Headers, body: bytes | None) -> httpcore.Request:
+        headers = {
+            "host": url.netloc.decode(),
+            "accept": "*/*",
+            "accept-encoding": "gzip",
+            "accept-language": "*",
+            "user-agent": self.config.user_agent,
+        }
+        if url.userinfo:
+            login = f"{url.username}:{url.password}".encode()
+            headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        if body:
+            headers["content-length"] = str(len(body))
+        headers |= {name.lower(): value for name, value in extra.items()}
+        return httpcore.Request(
+            "POST" if body else "GET",
+            httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path),
+            headers=[(name.title(), value.encode()) for name, value in headers.items()],
+            content=body,
+            extensions={"timeout": {"connect": 10}},
+        )
+
+    async def open(self, request: httpcore.Request, route: Route) -> httpcore.Response:
+        try:
+            return await self.pool(route).handle_async_request(request)
+        except CONNECTION_CLOSED:  # a server may close a kept connection just as it is used again
+            return await self.pool(replace(route, keeps_alive=False)).handle_async_request(request)
+
+    async def receive(self, url: URL, reply: httpcore.Response, *, is_page: bool) -> Response:
+        response = Response(url, reply.status, httpx.Headers(reply.headers))
+        if 300 <= reply.status < 400:
+            return response
+        if is_page and reply.status >= 400:
+            with suppress(Failure, *TRANSPORT_ERRORS):
+                if re.search("json|text/plain", response.content_type):
+                    return replace(response, body=await read_body(reply, response.headers, MAX_ERROR_BYTES))
+            return response
+        may_be_mislabelled = TEXT_PATH.search(url.path) or DOCUMENT_PATH.search(url.path)
+        if is_page and BINARY_TYPE.match(response.content_type) and not may_be_mislabelled:
+            raise binary_failure(response.content_type)
+        body = await read_body(reply, response.headers, self.config.max_bytes)
+        if may_be_mislabelled and body.startswith(GZIP_START):  # like sitemap.xml.gz
+            body = await anyio.to_thread.run_sync(
+                gzip.GzipFile(fileobj=io.BytesIO(body)).read, self.config.max_bytes + 1
+            )
+            require_within(len(body), self.config.max_bytes)
+        return replace(response, body=body)
+
+    async def send(self, url: URL, headers: Headers, body: bytes | None = None, *, trusted: bool = True) -> Response:
+        """One request. Only a service that the settings name is trusted to be at any address."""
+        route = self.route(url, trusted=trusted)
+        place = url.netloc.decode()
+        if route.proxy:
+            place += f" through the proxy {route.proxy.netloc.decode()}"
+            if not trusted:
+                await self.guard.addresses(url.raw_host.decode(), proxied=True)
+        try:
+            async with self.slots[url.netloc if trusted else b""]:
+                reply = await self.open(self.request(url, headers, body), route)
+                async with aclosing(reply):
+                    return await self.receive(url, reply, is_page=not trusted and "Accept" in headers)
+        except NO_CONNECTION as error:
+            kind = Unreachable if trusted else Failure
+            raise kind(connection_trouble(error, place)) from None
+        except TRANSPORT_ERRORS:
+            raise Failure(f"the reply from {place} broke off or was malformed; try again") from None
+
+    async def aclose(self) -> None:
+        for pool in list(self.pools.values()):
+            await pool.aclose()
+
+
+class Chain:
+    """The requests that lead to one page. They share their cookies, and one count of redirects of any kind."""
+
+    def __init__(self, web: Web, url: URL | str, headers: Headers, *, trusted: bool) -> None:
+        self.web = web
+        self.first = self.url = URL(url)
+        self.headers = headers
+        self.is_trusted = trusted
+        self.cookies: httpx.Cookies | None = None
+        self.redirects = 0
+
+    @property
+    def is_home(self) -> bool:
+        """Trust and credentials stay with the first origin."""
+        return self.url.scheme == self.first.scheme and self.url.netloc == self.first.netloc
+
+    def next_headers(self) -> dict[str, str]:
+        headers = dict(self.headers)
+        if not self.is_home:
+            headers.pop("Authorization", None)
+        if self.cookies:
+            request = httpx.Request("GET", self.url, cookies=self.cookies)
+            if cookie := request.headers.get("cookie"):
+                headers["Cookie"] = cookie
+        return headers
+
+    async def fetch(self) -> Response:
+        """Follows HTTP's redirects."""
+        while True:
+            async with self.web.turn("chain", self.url):
+                self.web.rests.require_none(self.url.netloc.decode())
+                trusted = self.is_trusted and self.is_home
+                response = await self.web.send(self.url, self.next_headers(), trusted=trusted)
+            if response.status not in REDIRECTS or "location" not in response.headers:
+                return response
+            self.redirect(response, response.headers["location"])
+
+    def redirect(self, response: Response, location: str) -> None:
+        self.redirects += 1
+        if self.redirects > MAX_REDIRECTS:
+            raise Failure(f"more than {MAX_REDIRECTS} redirects, probably a loop")
+        self.cookies = self.cookies or httpx.Cookies()
+        values = filter(str.isascii, response.headers.get_list("set-cookie"))
+        headers = [("set-cookie", value) for value in values]
+        request = httpx.Request("GET", self.url)
+        self.cookies.extract_cookies(httpx.Response(200, headers=headers, request=request))
+        try:
+            self.url = page_url(absolute(str(self.url), location))
+        except Failure:
+            raise Failure("it redirects to something that is not a valid http or https URL") from None
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Scheduling
+#
+# Races, rests, the cache, and the threads and processes that convert pages.
+# ---------------------------------------------------------------------------------------------------------------------
+
+MAX_CACHE_BYTES = 64_000_000
+MAX_REST_SECONDS = 86_400
+SILENCES_ALLOWED = 3
+SMALL_BYTES = 500_000  # up to here a conversion is over before those that wait for it would notice
+LARGE_BYTES = 2_000_000  # and up to here before anyone would want to stop it
+QUICK_VIEW_CHARS = 30_000  # any view of a shorter page takes too little time to be worth a thread
+WORKER_IDLE_SECONDS = 20
+WORKER_BYTES = 1_000_000_000  # the memory that a worker may take, or 40 times the largest download if that is more
+
+Work = Callable[[], Awaitable[T]]
+
+
+@contextmanager
+def deadline(limit_seconds: float, party: str = "") -> Iterator[None]:
+    with anyio.move_on_after(limit_seconds) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise Failure(f"no answer {party}within {limit_seconds:g} s")
+
+
+async def outcome_of(work: Awaitable[T]) -> T | Failure:
+    try:
+        return await work
+    except Exception as error:
+        return as_failure(error)
+
+
+def successes(outcomes: Mapping[K, T | Failure]) -> dict[K, T]:
+    return {key: outcome for key, outcome in outcomes.items() if not isinstance(outcome, Failure)}
+
+
+async def first_to_succeed(
+    waiting: list[K],
+    attempt: Callable[[K], Awaitable[T]],
+    *,
+    wanted: int,
+    patience: Callable[[K], float] = lambda _: MAX_CALL_SECONDS,
+    end: float = math.inf,  # by anyio's clock
+    progress: Progress = no_progress,
+) -> dict[K, T | Failure]:
+    """Try the items in order, `wanted` at a time, until that many have succeeded or failed conclusively.
+
+    A failure starts the next at once, and silence for longer than the patience starts it alongside. An attempt may
+    reorder those that wait. Gives the outcome of each that was started, in that order.
+    """
+    outcomes: dict[K, T | Failure] = {}
+    turns = asyncio.Semaphore(wanted)
+    tried = count(1)
+    settled = count(1)
+
+    async def run(item: K) -> None:
+        overdue = asyncio.get_running_loop().call_later(patience(item), turns.release)
+        try:
+            outcome = outcomes[item] = await outcome_of(attempt(item))
+        finally:
+            overdue.cancel()
+        await progress(f"Tried {next(tried)}")
+        if isinstance(outcome, Failure) and not isinstance(outcome, Conclusive):
+            turns.release()
+        elif next(settled) == wanted:
+            group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        group.cancel_scope.deadline = end
+        while waiting:
+            await turns.acquire()
+            if group.cancel_scope.cancel_called:
+                break
+            outcomes[waiting[0]] = Unfinished("reading it was not finished in time")
+            group.start_soon(run, waiting.pop(0))
+    return outcomes
+
+
+async def all_outcomes(
+    items: list[K], attempt: Callable[[K], Awaitable[T]], progress: Progress = no_progress
+) -> dict[K, T | Failure]:
+    return await first_to_succeed(items, attempt, wanted=len(items), progress=progress)
+
+
+class Job(Generic[T]):
+    """Work in a task of its own, which several may wait for.
+
+    It is stopped through an anyio scope, because httpcore strands connections when asyncio cancels it.
+    """
+
+    def __init__(self, work: Work[T]) -> None:
+        self.scope = anyio.CancelScope()
+        self.task = asyncio.create_task(self.run(work))
+        self.waiters = 0
+
+    async def run(self, work: Work[T]) -> T | Failure:
+        with self.scope:
+            return await outcome_of(work())
+        return Failure("cancelled")
+
+    async def result(self) -> T:
+        outcome = await asyncio.shield(self.task)
+        if isinstance(outcome, Failure):
+            raise copy.copy(outcome)
+        return outcome
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    value: Any
+    expiry: float
+    size: int
+
+
+class Store:
+    """Values that expire. When it is full, those that were used longest ago go."""
+
+    def __init__(self, clock: Callable[[], float], capacity: int) -> None:
+        self.clock = clock
+        self.room = capacity
+        self.entries: OrderedDict[Hashable, Kept] = OrderedDict()
+
+    def get(self, key: Hashable, grace_seconds: float = 0) -> Any:
+        if key not in self.entries or self.seconds_left(key) <= -grace_seconds:
+            return None
+        self.entries.move_to_end(key)
+        return self.entries[key].value
+
+    def seconds_left(self, key: Hashable) -> float:
+        return self.entries[key].expiry - self.clock()
+
+    def put(self, key: Hashable, value: object, lifetime: float, size: int = 1) -> None:
+        if key in self.entries:
+            self.room += self.entries.pop(key).size
+        self.entries[key] = Kept(value, self.clock() + lifetime, size)
+        self.room -= size
+        while self.room < 0 and len(self.entries) > 1:  # the newest stays, so that it can be paged
+            _, oldest = self.entries.popitem(last=False)
+            self.room += oldest.size
+
+
+class Rests:
+    """The services and sites that are being left alone, and why."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.causes = Store(clock, 10_000)
+
+    def begin(self, name: str, cause: Unavailable) -> None:
+        self.causes.put(name, copy.copy(cause), min(cause.rest_seconds, MAX_REST_SECONDS))
+
+    def require_none(self, name: str) -> None:
+        if cause := self.causes.get(name):
+            left = math.ceil(self.causes.seconds_left(name))
+            kind = Conclusive if isinstance(cause, Conclusive) else Failure
+            raise kind(f"not asked for another {left:,} s after this: {cause}")
+
+
+class Silences:
+    """The one rule for readers and instances: what has stayed silent a few times in a row loses its head start."""
+
+    def __init__(self) -> None:
+        self.in_a_row: Counter[str] = Counter()
+
+    def head_start(self, name: str, seconds: float) -> float:
+        return seconds if self.in_a_row[name] < SILENCES_ALLOWED else 0
+
+    async def watch(self, name: str, seconds: float, work: Work[T]) -> T:
+        """Ask a service. Even if another overtakes it, it has its seconds, so that an answer wins its place back."""
+
+        def note_outcome() -> None:
+            self.in_a_row[name] = 0 if job.task.done() else self.in_a_row[name] + 1
+
+        job = Job(work)
+        due = asyncio.get_running_loop().call_later(seconds, note_outcome)
+        try:
+            return await job.result()
+        finally:
+            job.scope.deadline = due.when()
+
+
+class Cache:
+    """Keeps results, but not failures or what is given no size, and lets identical calls in flight share one job."""
+
+    def __init__(self, config: Config) -> None:
+        self.lifetime = config.cache_seconds
+        self.store = Store(config.clock, MAX_CACHE_BYTES)
+        self.jobs: dict[Hashable, Job[Any]] = {}
+
+    async def get(self, key: Hashable, work: Work[T], size: Callable[[T], int]) -> T:
+        async def work_and_keep() -> T:
+            value = await work()
+            if self.lifetime and (taken := size(value)):
+                self.store.put(key, value, self.lifetime, taken)
+            return value
+
+        if kept := self.store.get(key):
+            return cast(T, kept)
+        if key not in self.jobs:
+            self.jobs[key] = Job(work_and_keep)
+        job: Job[T] = self.jobs[key]
+        job.waiters += 1
+        try:
+            return await job.result()
+        finally:
+            job.waiters -= 1
+            if not job.waiters:  # the last to leave stops the work
+                self.jobs.pop(key).scope.cancel()
+
+
+# This loads this very file and calls one of its functions. multiprocessing would run the importer's main script again.
+OWN_PROGRAM = """
+import importlib.machinery, importlib.util, json, sys
+file, sys.path[:], function, arguments = json.loads(sys.argv[1])
+loader = importlib.machinery.SourceFileLoader("searxng_mcp", file)
+spec = importlib.util.spec_from_loader(loader.name, loader)
+module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+loader.exec_module(module)
+getattr(module, function)(*arguments)
+"""
+TOO_COSTLY = "converting it took too much memory, or crashed; look for another copy"
+
+
+class Unpickler(pickle.Unpickler):
+    """This module has another name on the other side when it runs as a script or lies in a package."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return globals().get(name) or super().find_class(module, name)
+
+
+def send_value(value: object, pipe: IO[bytes]) -> None:
+    pickle.dump(value, pipe)
+    pipe.flush()
+
+
+def serve_conversions(most_bytes: int) -> None:
+    """A worker's life. It converts in a thread, so that it sees at once when its parent's end of the pipe closes."""
+
+    def convert(work: Callable[[], Page]) -> None:
+        try:
+            send_value(work(), sys.stdout.buffer)
+        except MemoryError:
+            os._exit(1)
+        except Exception as error:
+            send_value(as_failure(error), sys.stdout.buffer)
+
+    with suppress(ImportError, ValueError):  # not every system offers a cap
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
+    requests = os.fdopen(os.dup(0), "rb")  # on Windows, a read that waits on stdin can hang the loading of a DLL
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    try:
+        while True:
+            threading.Thread(target=convert, args=[Unpickler(requests).load()]).start()
+    finally:
+        os._exit(0)
+
+
+class Child(subprocess.Popen[bytes]):
+    """A process that we talk to through pipes. It is in a session of its own, so Ctrl-C reaches only us."""
+
+    stdin: IO[bytes]
+    stdout: IO[bytes]
+
+    def __init__(self, *command: str, **options: Any) -> None:
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True, **options)
+
+    def ask(self, work: Callable[[], Page]) -> Page | Failure:
+        try:
+            send_value(work, self.stdin)
+            return cast(Page | Failure, Unpickler(self.stdout).load())
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            self.wait()
+            return Failure(TOO_COSTLY)
+
+    def stop(self) -> None:
+        self.terminate()
+        self.release()
+
+    def release(self) -> None:
+        """Close its stdin, and leave it to end in its own time."""
+        with suppress(OSError):
+            self.stdin.close()
+        threading.Thread(target=self.reap, daemon=True).start()
+
+    def reap(self) -> None:
+        with suppress(OSError), self:  # which closes the pipes, and waits
+            pass
+
+
+def own_process(function: str, *arguments: Json, **options: Any) -> Child:
+    call = json.dumps([__file__, sys.path, function, arguments], default=str)
+    return Child(sys.executable, "-P", "-c", OWN_PROGRAM, call, **options)
+
+
+class Workers:
+    """Runs the work that would stall the event loop: in a thread, or, if it may have to be stopped, in a process."""
+
+    def __init__(self, config: Config) -> None:
+        self.memory = max(WORKER_BYTES, 40 * config.max_bytes)
+        self.threads = anyio.CapacityLimiter(32)
+        # lxml gives up the GIL at every tag, so two pages side by side take twice as long as one after the other.
+        self.small_pages = anyio.CapacityLimiter(1)
+        self.middling_pages = anyio.CapacityLimiter(1)
+        cores = min(os.cpu_count() or 1, 8)
+        self.large_pages = asyncio.Semaphore(cores)  # with more at once, each would only finish later
+        self.unbounded = asyncio.Semaphore(cores + 2)  # so that a slow file or two don't block the rest
+        self.idle: list[Child] = []
+        self.retirement: asyncio.TimerHandle | None = None
+
+    async def run(self, work: Callable[[], Page], size: float) -> Page:
+        if size <= LARGE_BYTES:
+            queue = self.small_pages if size < SMALL_BYTES else self.middling_pages
+            return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=queue)
+        async with self.unbounded if math.isinf(size) else self.large_pages:
+            outcome = await self.in_process(work)
+        if isinstance(outcome, Failure):
+            raise outcome
+        return outcome
+
+    async def view(self, page: Page, work: Callable[[], T]) -> T:
+        return work() if len(page.document.text) < QUICK_VIEW_CHARS else await self.in_thread(work)
+
+    async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await anyio.to_thread.run_sync(work, *arguments, abandon_on_cancel=True, limiter=self.threads)
+
+    async def in_process(self, work: Callable[[], Page]) -> Page | Failure:
+        worker = self.take_worker()
+        try:
+            outcome = await anyio.to_thread.run_sync(worker.ask, work, abandon_on_cancel=True)
+        except BaseException:
+            worker.stop()
+            raise
+        self.idle.append(worker)
+        if self.retirement:
+            self.retirement.cancel()
+        self.retirement = asyncio.get_running_loop().call_later(WORKER_IDLE_SECONDS, self.retire)
+        return outcome
+
+    def take_worker(self) -> Child:
+        while self.idle:
+            worker = self.idle.pop()
+            if worker.poll() is None:
+                return worker
+            worker.stop()
+        return own_process("serve_conversions", self.memory)
+
+    def retire(self) -> None:
+        while self.idle:
+            self.idle.pop().stop()
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Page views
+#
+# Shows what a request asks for of a page: a section, an outline, passages, exact matches or the next part.
+# ---------------------------------------------------------------------------------------------------------------------
+
+MORE_MATCHES = "\n\n[More matches: raise max_chars.]"
+FROM_FULL_PAGE = "From outside the main content (full_page=true)."
+BESIDE_CHARS = 1_200  # the most that is shown from outside the main content, for a query
+NO_MATCH_CHARS = 3_000  # of the outline that stands in for passages
+SECTION_LIST_CHARS = 800  # the longest list of sections under a cut page or under passages
+LINE_RANGE = re.compile(r"L(?P<first>\d{1,9})(?:C\d+)?(?:-L?(?P<last>\d{1,9})(?:C\d+)?)?")
+# The ways in which a title can hold a name, the strictest first.
+EXACT_TITLES = (
+    r"(?:[\d.]+ )?{name}$",  # 2.1 Install
+    r"(?:[^(]*, )?{name}(?![\w.+#-]| \w)",  # -S<string>, or split_part (text)
+)
+LOOSE_TITLES = (
+    r"(?i:(?:[\d.]+ )?{name})$",
+    r"[^(]*[.:]{name}(?: ?\(|$)|[^(]* {name}\(",  # itertools.groupby(...), or class Path(...)
+    r"(?i:(?:[^(]*[ .:])?{name}) ?\(",
+)
+SYMBOLIC_NAME = re.compile(r"-|\W*$|\w+[+#]")  # -S is not -s, and C++ is not C
+
+
+# --- Choosing the part ---
+
+
+def title_tests(name: str) -> Iterator[Callable[[str], object]]:
+    is_symbolic = SYMBOLIC_NAME.match(name)
+    escaped = re.escape(name.removesuffix("()"))
+    for pattern in EXACT_TITLES if is_symbolic else EXACT_TITLES + LOOSE_TITLES:
+        yield re.compile(pattern.format(name=escaped)).match
+    if is_symbolic:
+        yield lambda title: name in re.split(r"[ (),]", title)
+    else:
+        words = folded(name) if name.isascii() else folded(name).strip()  # other scripts have no spaces
+        joined = slug(name)
+        yield lambda title: slug(title) == joined
+        yield lambda title: words in folded(title)
+
+
+def matching_sections(document: Document, sections: list[Section], name: str) -> list[Section]:
+    """The section that has the name as its id, and those that pass the strictest test that any passes."""
+    name = without_links(name).lstrip("# ").strip("`*…")
+    found = [each for each in sections if each.start == document.anchors.get(name)]
+    for test in title_tests(name):
+        if titled := [each for each in sections if test(each.title)]:
+            found += titled
+            break
+    return list({each.start: each for each in found}.values())
+
+
+def nearest_titles(sections: list[Section], name: str) -> list[str]:
+    wanted = set(grams(folded(name), 3))
+
+    def likeness(title: str) -> int:
+        return len(wanted.intersection(grams(folded(title), 3)))
+
+    titles = dict.fromkeys(each.title for each in sections[:5000])
+    return nlargest(8, titles, key=likeness)
+
+
+def find_sections(document: Document, name: str) -> list[Section]:
+    """A name may also be a path, as passages show them: Install > Linux."""
+    terms = [term for term in document.bare_terms if not document.entries_at(term.start)]
+    sections = [*document.headings, *terms, *document.entries]  # a row that names such a term only indexes it
+    *parents, last = name.split(" > ")
+    if any(each.title == name for each in sections):
+        parents, last = [], name
+    for title in parents[-3:]:
+        for parent in matching_sections(document, sections, title)[:1]:
+            sections = [each for each in sections if parent.start < each.start < parent.end]
+    if found := matching_sections(document, sections, last):
+        return found
+    nearest = "; ".join(nearest_titles(sections, last))
+    advice = f"The nearest are: {nearest}. Or" if nearest else "The page has no headings:"
+    raise Failure(f'No section matches "{clip(one_line(name), 80)}". {advice} use find or query.')
+
+
+def section_part(document: Document, section: Section, start: int) -> Part:
+    """A title with no text of its own has the text that follows it."""
+    following = last_begun(document.headings, section.end)
+    if following and following.start >= section.start and document.is_bare(section.start, section.end):
+        return Part(document, start, following.end)
+    return Part(document, start, section.end)
+
+
+def select_section(document: Document, request: ReadRequest) -> tuple[Part, str]:
+    """Of several with the name, the offset picks one."""
+    found = find_sections(document, request.section)
+    around = (each for each in found if is_shown(request.offset, [section_part(document, each, each.start)]))
+    section = next(around, found[0])
+    note = f"Section: {clip(section.title, 50)}"
+    others = [each.start for each in found if not section.holds(each.start)]
+    if others:
+        offsets = " or ".join(f"offset={start}" for start in others[:4])
+        note += f" (one of {len(others) + 1}; for others add {offsets})"
+    return section_part(document, section, section.start), note
+
+
+def select_lines(document: Document, numbers: Match) -> tuple[Part, str]:
+    first, last = sorted(map(int, numbers.groups(default=numbers["first"])))
+    starts = document.line_starts
+    total = len(starts) - 1
+    if not 1 <= first <= total:
+        raise Failure(f"The URL asks for line {first}, but the file has {total:,} lines.")
+    last = min(last, total)
+    lines = Part(document, starts[first - 1], starts[last])
+    return lines, f"Lines {first}-{last} of {total:,}"
+
+
+def anchor_offset(document: Document, fragment: str) -> int | None:
+    """By id, as a browser finds it. Markdown has no ids, so sites make them from its headings."""
+    for name in (fragment, unquote(fragment), fragment.partition("&")[0]):
+        if name in document.anchors:
+            return document.anchors[name]
+    wanted = slug(unquote(fragment))
+    seen: Counter[str] = Counter()
+    for heading in document.headings:
+        name = slug(heading.title)
+        if wanted == f"{name}{seen[name] or ''}":  # a repeated title gets a number
+            return heading.start
+        seen[name] += 1
+    return None
+
+
+def select_fragment(document: Document, fragment: str) -> tuple[Part, str]:
+    if document.is_file and (numbers := LINE_RANGE.fullmatch(fragment)):
+        return select_lines(document, numbers)
+    page = document.whole()
+    start = anchor_offset(document, fragment)
+    if start is None or start >= page.end:
+        name = clip(literal(fragment), 40)
+        return page, f"#{name} names nothing here, so this is the whole page; try find or section."
+    first_text = page.end - len(document.text[start:].lstrip())
+    start = document.line_at(first_text).start
+    around = filter(None, (*document.entries_at(start), last_begun(document.headings, start)))
+    section = max(around, key=start_of, default=Section("the top", start, page.end))
+    note = f"Section: {clip(section.title, 50)} (from the URL's #fragment; drop it for the whole page)"
+    return section_part(document, section, start), note
+
+
+def has_place(document: Document, request: ReadRequest) -> bool:
+    """Whether the section or the fragment that is asked for, if any, is there."""
+    if request.fragment:
+        return document.is_file or anchor_offset(document, request.fragment) is not None
+    with suppress(Failure):
+        return not request.section or bool(find_sections(document, request.section))
+    return False
+
+
+def select_paragraphs(part: Part, paragraph_range: str) -> Part:
+    first, last = paragraph_numbers(paragraph_range)
+    paragraphs = list(islice(part.paragraphs(), last or first))
+    if first > len(paragraphs):
+        raise Failure(f"paragraph_range starts at {first}, but there are only {len(paragraphs)} paragraphs.")
+    end = paragraphs[-1].end if last else part.end
+    return part.between(paragraphs[first - 1].start, end)
+
+
+def select_part(document: Document, request: ReadRequest) -> tuple[Part, str]:
+    """The part of the page that the request is about, and a line that says which it is."""
+    part, note = document.whole(), ""
+    if request.section:
+        part, note = select_section(document, request)
+    elif request.fragment:
+        part, note = select_fragment(document, request.fragment)
+    if request.paragraph_range:
+        part = select_paragraphs(part, request.paragraph_range)
+    # No offset that we hand out lies before the part, so such a one counts from the part's start.
+    start = request.offset if request.offset >= part.start else part.start + request.offset
+    if request.offset and start >= part.end:
+        raise Failure(f"offset={request.offset} is past the end, which is at {part.end}.")
+    return part.between(start, part.end), note
+
+
+# --- Showing it: the fixed text is written and measured first, and the page's text gets the rest ---
+
+
+def outline_line(heading: Section) -> str:
+    size = heading.end - heading.start
+    hashes = "#" * heading.level
+    return f"\n{hashes} {heading.title} ({size:,})"
+
+
+def outline_view(part: Part, budget: int) -> str:
+    headings = part.headings()
+    if not headings:
+        return f"[No headings, in {part.end - part.start:,} characters.]"
+    opening = "Sections, with sizes in characters:"
+    hint = "\n[Cut: {} of {} headings. Continue with read_headings, offset={}.]"
+    budget -= len(opening + hint.format(len(headings), len(headings), part.end))
+    shown = fitting(headings, budget, lambda heading: len(outline_line(heading)))
+    text = opening + "".join(map(outline_line, shown))
+    if len(shown) < len(headings):
+        text += hint.format(len(shown), len(headings), headings[len(shown)].start)
+    return text
+
+
+def section_list(label: str, headings: list[Section], budget: int) -> str:
+    """A line with as many headings as fit, the highest first."""
+    frame = f"\n[{label}, for section=: {{}}]"
+    by_level = sorted(headings, key=attrgetter("level"))
+    shown = fitting(by_level, min(budget, SECTION_LIST_CHARS) - len(frame), lambda heading: len(heading.title) + 2)
+    titles = [heading.title for heading in sorted(shown, key=start_of)]
+    if len(shown) < len(headings):
+        titles.append("…")
+    return frame.format("; ".join(titles)) if shown else ""
+
+
+def text_view(part: Part, budget: int, *, is_first: bool) -> str:
+    if part.cut(budget) is part:
+        return part.text()
+    hint = "\n\n[Cut at character {0:,} of {1:,}. Continue with offset={0}, or ask with query.]"
+    budget -= len(hint.format(part.end, part.end))
+    ahead = ""
+    if is_first:
+        share = min(SECTION_LIST_CHARS, budget // 4)
+        rest = part.between(part.cut(budget - share).end, part.end)
+        ahead = section_list("Sections ahead", rest.headings(), share)
+    shown = part.cut(budget - len(ahead))
+    return shown.text() + hint.format(shown.end, part.end) + ahead
+
+
+def show_passages(parts: Iterable[Part]) -> str:
+    return "\n\n".join(part.labelled() for part in parts)
+
+
+def is_shown(offset: int, parts: list[Part]) -> bool:
+    return any(part.start <= offset < part.end for part in parts)
+
+
+def other_sections(scope: Part, shown: list[Part], budget: int) -> str:
+    """The headings that the passages leave out. They lead to the next call, and are the answer to some questions."""
+    headings = [heading for heading in scope.headings() if not is_shown(heading.start, shown)]
+    return section_list("Other sections", headings, budget)
+
+
+def passages_view(part: Part, query: str, budget: int) -> str:
+    """The passages that best answer the query, in page order. A short text comes whole."""
+    if part.cut(min(budget - LINE_CHARS, WHOLE_CHARS)) is part:
+        return part.labelled()
+    ranked = rank(query, passages_in([part]))
+    if not ranked:
+        advice = "No passage matches the query; try other words, or a section. "
+        return advice + outline_view(part, min(budget - len(advice), NO_MATCH_CHARS))
+    chosen = choose_passages(ranked, query, budget - len(MORE_MATCHES))
+    text = show_passages(part.between(each.start, each.end) for each in chosen)
+    if not all(is_shown(each.start, chosen) for each in ranked):
+        text += MORE_MATCHES
+    return text + other_sections(part, chosen, budget - len(text))
+
+
+# --- Exact matches ---
+
+CONTEXT_CHARS = 400  # on each side of a match at most, where no line ends sooner
+AFTER_CHARS = 50  # that follow a match at least, outside tables
+JSON_ESCAPE = re.compile(r"""\\["\\/]|(?:\\u[dD][89abAB][0-9a-fA-F]{2})?\\u[0-9a-fA-F]{4}""")
+
+
+def mask_markup(match: Match) -> str:
+    """Leave only what a person would see."""
+    if match["ticks"]:
+        seen = match["code"].replace("\\|", f"{FILLER}|")  # as a table's cell has it
+    elif match["opening"]:
+        seen = UNSEEN_MARKUP.sub(mask_markup, match["label"])
+    else:
+        seen = match["escaped"] or ""
+    before = len(match["ticks"] or match["opening"] or "\\")
+    return (FILLER * before + seen).ljust(len(match[0]), FILLER)
+
+
+def mask_escape(match: Match) -> str:
+    character: str = json.loads(f'"{match[0]}"')
+    return character.ljust(len(match[0]), FILLER)
+
+
+def places_of(needle: str, text: str) -> list[int]:
+    """Where a text holds another, across filler and line ends. Case counts only if the needle has a capital."""
+    if needle == needle.lower():
+        text = text.replace("İ", "i").lower()  # the one letter whose small form is longer
+    pieces = re.split(r"(\0+|(?<=\s)\s+)", text)  # what is kept, and between those what is passed over
+    starts = list(accumulate(map(len, pieces), initial=0))[::2]
+    kept_starts = list(accumulate(map(len, pieces[::2]), initial=0))
+    kept = re.sub(r"[^\S ]", " ", "".join(pieces[::2]))
+    needle = " ".join(needle.split())
+    places = []
+    at = kept.find(needle)
+    while at >= 0:
+        index = bisect_right(kept_starts, at) - 1
+        places.append(starts[index] + at - kept_starts[index])
+        at = kept.find(needle, at + len(needle))
+    return places
+
+
+def context_of(match: Part) -> Part:
+    """The match's paragraph. A row stands alone, and a term comes with its definition."""
+    document = match.document
+    start = document.line_at(match.start).start
+    entry = last_begun(document.entries, match.start)
+    if document.columns or document.text.startswith("|", start):
+        end = document.line_at(match.end - 1).end
+    elif entry and entry.start == start:
+        end = entry.end
+    elif document.is_preformatted(match.end + AFTER_CHARS):  # where a sentence runs over several lines
+        gap = BLANK_LINES.search(document.text, match.end + AFTER_CHARS, match.end + CONTEXT_CHARS)
+        end = gap.end() if gap else min(match.end + CONTEXT_CHARS, len(document.text))
+    else:
+        end = document.line_at(match.end + AFTER_CHARS).end
+    if match.start - start > CONTEXT_CHARS:
+        start = match.start - CONTEXT_CHARS // 4
+    end = Part(document, match.end, max(end, match.end)).cut(CONTEXT_CHARS).end
+    heading = last_begun(document.headings, end - 1)
+    if heading and heading.start >= match.end:  # what follows is about something else
+        end = heading.start
+    return Part(document, start, end)
+
+
+def with_line_numbers(part: Part) -> str:
+    if not part.document.is_file:
+        return part.labelled()
+    starts = part.document.line_starts
+    first = bisect_right(starts, part.start)
+    last = bisect_right(starts, part.end - 1)
+    if first == last:
+        return part.labelled(f"line {first}")
+    return part.labelled(f"lines {first}-{last}")
+
+
+def matches_in(part: Part, original: Document, needle: str) -> list[int]:
+    """Where the text is as people see it. In a file, or failing that, also as it is written, like a link's target."""
+    if original.is_markdown:
+        seen = original.rewritten(UNSEEN_MARKUP, mask_markup)
+    else:
+        seen = JSON_ESCAPE.sub(mask_escape, original.text)
+    places = set(places_of(needle, seen[part.start : part.end]))
+    if seen != original.text and (original.is_file or not places):
+        places.update(places_of(needle, original.text[part.start : part.end]))
+    return sorted(part.start + place for place in places)
+
+
+def excerpts(part: Part, places: list[int], length: int) -> Iterator[tuple[int, Part]]:
+    """The matches in their contexts, none shown twice. Each comes with the index of the first match in it."""
+    index = 0
+    start = part.start
+    while index < len(places):
+        place = places[index]
+        wide = context_of(part.between(place, place + length))
+        start = max(min(start, place), wide.start)
+        context = part.between(start, wide.end)
+        yield index, context
+        index = max(index + 1, bisect_right(places, context.end - length))
+        start = context.end
+
+
+def matches_view(part: Part, original: Document, needle: str, place: str, budget: int) -> str:
+    places = matches_in(part, original, needle)
+    total = len(places)
+    if not total:
+        name = clip(literal(needle), 40)
+        return f'[0 matches for "{name}" in {place}. A capital makes case count; query matches by words.]'
+    hint = "[{} of {} matches. Continue with offset={}.]"
+    budget -= len(hint.format(total, total, part.end))
+    text = ""
+    for index, context in excerpts(part, places, len(needle)):
+        excerpt = with_line_numbers(context) + "\n\n"
+        if len(text) + len(excerpt) <= budget:
+            text += excerpt
+        elif index:
+            return text + hint.format(index, total, places[index])
+        else:  # the first is shown, however small the room
+            narrow = part.between(places[0], places[0] + len(needle) + AFTER_CHARS)
+            text = clip(with_line_numbers(narrow), budget - 2) + "\n\n"
+            if total > 1:
+                return text + hint.format(1, total, places[1])
+    return f"{text}[{total} of {total} matches.]"
+
+
+# --- The reply ---
+
+
+def fact(label: str, text: str, most: int = 100) -> str:
+    if not text:
+        return ""
+    shown = clip(literal(text[: most + 1]), most)
+    return f"{label}: {shown}"
+
+
+def with_notes(text: str, notes: Iterable[str]) -> str:
+    return join_filled("\n\n", text, "\n".join(f"[{note}]" for note in notes))
+
+
+def page_header(page: Page, note: str, budget: int) -> str:
+    facts = page.facts
+    next_page = link_target(facts.next_page)
+    if len(next_page) > budget // 4:  # half an address is of no use
+        next_page = "raise max_chars"
+    author = fact("Author", facts.author)
+    published = fact("Published", facts.published)
+    lines = [
+        fact("Title", facts.title or "(none)", 200),
+        f"URL: {page.url}",
+        join_filled(" | ", f"Reader: {page.reader}", author, published),
+        fact("Price", facts.price),
+        next_page and f"Next page: {next_page}",
+        fact("Warning", page.warning, 300),
+        note,
+    ]
+    shows = [partial(clip, line) for line in lines if line]
+    return "\n".join(share_fairly(shows, budget - len(shows)))
+
+
+def page_body(part: Part, request: ReadRequest, place: str, budget: int) -> str:
+    original = part.document
+    if not request.links:
+        part = replace(part, document=original.unlinked)
+    if request.read_headings:
+        return outline_view(part, budget)
+    if request.needle:
+        return matches_view(part, original, request.needle, place, budget)
+    if request.query:
+        return passages_view(part, request.query, budget)
+    return text_view(part, budget, is_first=not request.offset)
+
+
+def lacks_what_is_sought(page: Page, request: ReadRequest) -> bool:
+    """Whether a request for the whole page looks for text, or for a word, that is not in it."""
+    whole = page.document.whole()
+    if request.section or request.paragraph_range or request.read_headings:
+        return False
+    if request.needle:
+        return not matches_in(whole, page.document, request.needle)
+    return bool(request.query and absent_words(request.query, [whole]))
+
+
+def beside_main_content(full_page: Page, words: list[str], budget: int) -> str:
+    """The best passage of the full page for each of the words that its main content lacks."""
+    passages = passages_in([full_page.document.whole()])
+    bests = dict.fromkeys(best for word in words for best in rank(word, passages)[:1])
+    texts = (narrowed(best, " ".join(words), len(best.text()) - budget // 2).text() for best in bests)
+    shown = fitting(chain([f"\n\n[{FROM_FULL_PAGE}]"], texts), budget, spaced_size)
+    return "\n\n".join(shown) if words else ""
+
+
+def show_page(page: Page, request: ReadRequest, budget: int, frame: str = "{}") -> str:
+    """A reply that fits the budget: the header, then the view within the frame, then what was not found."""
+    part, note = select_part(page.document, request)
+    if request.find and request.query:
+        note = join_filled("\n", note, "query is ignored, as find is given.")
+    place = "the page"
+    if part != page.document.whole():
+        place = "this part of the page"
+    elif page.has_more and not page.in_full:
+        place = "the main content"
+    absent, beside = [], ""
+    if request.query and not request.needle:
+        absent = absent_words(request.query, [part])
+    if page.in_full and absent:
+        nowhere = absent_words(request.query, [page.in_full.document.whole()])
+        elsewhere = [word for word in absent if word not in nowhere]
+        beside = beside_main_content(page.in_full, elsewhere, min(BESIDE_CHARS, budget // 4))
+        absent = nowhere
+    notes = absence_notes(place, absent)
+    header = page_header(page, note, budget // 2) + "\n\n"
+    budget -= len(header + with_notes(frame.format(beside + " "), notes)) - 1
+    body = clip(page_body(part, request, place, budget), budget)
+    return header + with_notes(frame.format(body + beside), notes)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Documents
+#
+# A page's text with its headings, code and tables, its passages, and their ranking for a query.
+# ---------------------------------------------------------------------------------------------------------------------
+
+FENCE_LINE = re.compile(
+    r"""^ (?P<margin>[ \t>]{0,40}+) (?P<bullets>(?:(?:[-*+]|\d{1,9}[.)])[ ]){0,6})
+        (?P<mark>`{3,100}+(?=[^`\n]*+$)|~{3,100}+) (?P<label>.*)""",
+    re.M | re.X,
+)
+HEADING_LINE = re.compile(
+    r"""^(?: [ ]{0,3} (?:\d{1,9}\.[ ])? (?P<hashes>\#{1,6}) [ \t]++ (?P<title>\S.*)
+           | (?<![^\n]\n) (?P<underlined>[^\s|>`~].{0,300}+) \n (?P<rule>={3,}+|-{3,}+) [ \r]*+$ )""",
+    re.M | re.X,
+)
+NUMBERED_HEADING = re.compile(
+    r"""\n\r?\n (?P<title> (?:\d\d?|Appendix[ ][A-Z]|[A-Z](?=\.\d)) (?P<subsection>(?:\.\d\d?){0,5}) \.?
+        [ ]{1,9} [^\W\da-z].{0,80} ) (?<![.,:;\r]) (?=\r?\n)""",
+    re.X,
+)
+# A paragraph that is one name, or that begins with one in bold, with the further forms of that term below it.
+TERM_LINE = re.compile(
+    r"(?<=\n\n)(?P<bold>\*\*)?(?P<name>(?(bold)[^*\n]++|\S++))(?(bold).*+)\n\n(?:\*\*(?P=name).*+\n\n)*+"
+)
+TITLE_MARKUP = re.compile(r"\\(\W|_)|\*\*|[`¶]| #++\s*+$")
+UNDERLINE_LEVELS = {"=": 1, "-": 2}
+BLANK_LINES = re.compile(r"\n(?:[ \t\r]*+\n)++")
+PIPE_TABLE = re.compile(r"^(?P<head>\|.{0,2000}+\n\|[-:| ]{1,2000}+\n)(?:\|.*+\n?)*+", re.M)
+BREAKS = ("\n\n", "\n\r\n", "\n", ". ", "。", " ")  # where text may be cut, the best first
+# An escape, a code span, or a link. No part of it runs past the start of the next, which keeps the search linear.
+INLINE_MARKUP = re.compile(
+    r"""(?=[\\`!\[])  # a quick test of the first character, which halves the time
+      (?: \\(?P<escaped>[!-/:-@\[-`{-~])
+        | (?<!`)(?P<ticks>`{1,9})(?!`) (?P<code>[^\n]{1,999}?) (?<!`)(?P=ticks)(?!`)
+        | (?P<opening>!?\[) (?P<label>(?:[^\[\]\\\n]++ | \\. | \[(?:[^\[\]\\\n]++ | \\.)*+\])*+)
+          \]\( (?P<target>(?:[^()\n]++ | \([^()\n]*+\))*+) \) )""",
+    re.X,
+)
+UNSEEN_MARKUP = re.compile(rf"{INLINE_MARKUP.pattern} | (?P<emphasis>(?<!\s)\*++ | \*++(?!\s) | ~~)", re.X)
+# Markup that is not to be shown is overwritten with this and not cut out, so that offsets hold with links and without.
+FILLER = "\0"
+PASSAGE_CHARS = 700
+SHORTEST_PASSAGE_CHARS = 150
+LEAD_IN_CHARS = 80  # a shorter paragraph, like a term or "For example:", goes with the one after it
+# A list, a table, code, a term or indented text belongs to the paragraph that introduces it.
+INTRODUCED_BLOCK = re.compile(r"[ \t]*+(?:[-*+•o] |\d{1,3}[.)] |\||```|~~~|\*\*.*\*\*\n)|  (?! )")
+LEADS_ON = re.compile(r"(?::|\n\n|--- \|\n)\Z")  # the end of a paragraph or of a table's header
+
+start_of = attrgetter("start")
+
 
 Span = tuple[int, int]
 
-LITTLE_TEXT = 300  # characters, as are all sizes here: a paragraph or two
-WORD_CHARS = 8  # up to here an element is a mark, a number or one word
-LABEL_CHARS = 100  # up to here an element is a label or a button, not text
-LINE_CHARS = 200  # a title, a question, or the line that signs a post, is no longer
-BOX_CHARS = 1500  # nor is a box beside the text
-INVISIBLE = re.compile("[\x01-\x08\x0e-\x1b\x7f\xad\u200b\u2060\ufeff\U000e0000-\U000e007f]")
+
+@dataclass(frozen=True)
+class Facts:
+    """What a page states about itself, as plain text."""
+
+    title: str = ""
+    author: str = ""
+    published: str = ""
+    price: str = ""
+    next_page: str = ""
+    is_paid: bool = False
 
 
-def word_set(words: str) -> frozenset[str]:
-    return frozenset(words.split())
+@dataclass(slots=True)
+class Section:
+    """A heading with all that is under it, or, at level 0, a term with its definition."""
+
+    title: str
+    start: int
+    end: int
+    level: int = 0
+    parent: Section | None = None
+
+    def holds(self, offset: int) -> bool:
+        return self.start <= offset < self.end
 
 
-def as_list(value: Json) -> list[Json]:
-    if isinstance(value, list):
-        return value
-    return [value] if value else []
+def mask_link(match: Match) -> str:
+    """Leave of a link only its label, and nothing of an image. E[X](t) is no link."""
+    if not re.search(r"[/:#.]", match["target"] or ""):
+        return match[0]
+    label = INLINE_MARKUP.sub(mask_link, match["label"]) if match["opening"] == "[" else ""
+    return (FILLER + label).ljust(len(match[0]), FILLER)
 
 
-def number(value: str | None, default: int) -> int:
-    match = value and re.match(r"\s*(\d{1,9})", value)
-    return int(match[1]) if match else default
+def without_links(markdown: str) -> str:
+    return INLINE_MARKUP.sub(mask_link, markdown).replace(FILLER, "")
 
 
-def one_line(text: str) -> str:
-    if text.replace("\0", "").isprintable() and "  " not in text:  # most text is one line already
-        return text.strip()
-    return " ".join(INVISIBLE.sub("", text).split())
+def heading_level(match: Match) -> int:
+    if hashes := match["hashes"]:
+        return len(hashes)
+    return UNDERLINE_LEVELS[match["rule"][0]]
 
 
-def join_filled(separator: str, *parts: str) -> str:
-    return separator.join(filter(None, parts))
+def heading_title(match: Match) -> str:
+    markdown = match["title"] or match["underlined"]
+    text = TITLE_MARKUP.sub(r"\1", without_links(markdown[:1000]))
+    return clip(one_line(text), 120)
 
 
-def short_date(text: str) -> str:
-    return re.sub(r"^(\d{4})[-/](\d\d)[-/](\d\d)(?!\d).*", r"\1-\2-\3", one_line(text))
+def closes(line: Match, opening: Match) -> bool:
+    """Whether a line that looks like a fence ends the block that another began."""
+    if line["bullets"] or line["label"].strip():
+        return False
+    indent = opening["margin"] + opening["bullets"]
+    margin = line["margin"]
+    if margin.count(">") != indent.count(">") or len(margin) > len(indent) + 3:
+        return False
+    return line["mark"].startswith(opening["mark"])
 
+
+@dataclass(frozen=True, slots=True)
+class Fence:
+    """A block of code, with the lines that reopen and close it around a cut. An unclosed one ends past the text."""
+
+    start: int
+    end: int
+    opening: str
+    closing: str
+
+
+def fence_from(line: Match, end: int) -> Fence:
+    margin, bullets, mark, label = line.groups()
+    bare = margin + " " * len(bullets) + mark
+    return Fence(line.start(), end, opening=bare + label[:20].rstrip(), closing=bare)
+
+
+def last_break(text: str, start: int, stop: int) -> int:
+    """The best place for a cut in the last two thirds of a stretch."""
+    earliest = start + (stop - start) // 3
+    for mark in BREAKS:
+        at = text.rfind(mark, earliest, stop)
+        if at >= 0:
+            return at + len(mark)
+    return stop
+
+
+def last_begun(items: Sequence[T], offset: int) -> T | None:
+    index = bisect_right(items, offset, key=start_of)
+    return items[index - 1] if index else None
+
+
+@dataclass(frozen=True, eq=False)
+class Document:
+    """A page's text, with the landmarks that views need. Offsets count characters from its start."""
+
+    text: str
+    is_markdown: bool = True
+    is_file: bool = False  # it is as it came, so its line numbers hold
+    columns: str = ""  # the first line of a CSV file
+    anchors: Mapping[str, int] = field(default_factory=dict)
+    entries: Sequence[Section] = ()
+
+    @cached_property
+    def fences(self) -> list[Fence]:
+        fences = []
+        opening = None
+        has_marks = "```" in self.text or "~~~" in self.text  # a long search in vain would hold up every thread
+        for line in FENCE_LINE.finditer(self.text) if self.is_markdown and has_marks else ():
+            if not opening:
+                opening = line
+            elif closes(line, opening):
+                fences.append(fence_from(opening, line.end()))
+                opening = None
+        if opening:
+            fences.append(fence_from(opening, len(self.text) + 1))
+        return fences
+
+    @cached_property
+    def headings(self) -> list[Section]:
+        headings: list[Section] = []
+        parent = None
+        for start, level, title in sorted(self.marked_headings() + self.numbered_headings()):
+            while parent and parent.level >= level:
+                parent.end = start
+                parent = parent.parent
+            parent = Section(title, start, len(self.text), level, parent)
+            headings.append(parent)
+        return headings
+
+    def marked_headings(self) -> list[tuple[int, int, str]]:
+        """The offset, level and title of each of Markdown's headings."""
+        lines = HEADING_LINE.finditer(self.text) if self.is_markdown else ()
+        marked = (line for line in lines if not self.is_preformatted(line.start()))
+        return [(line.start(), heading_level(line), heading_title(line)) for line in marked]
+
+    def numbered_headings(self) -> list[tuple[int, int, str]]:
+        """The same for lines like "5.2. Ping" in preformatted text. With no subsection among them, they are a list."""
+        lines = [line for line in NUMBERED_HEADING.finditer(self.text) if self.is_preformatted(line.start("title"))]
+        if not any(line["subsection"] for line in lines):
+            return []
+        return [(line.start("title"), 2 + line["subsection"].count("."), one_line(line["title"])) for line in lines]
+
+    def is_preformatted(self, offset: int) -> bool:
+        return not self.is_markdown or bool(self.fence_at(offset))
+
+    @cached_property
+    def bare_terms(self) -> list[Section]:
+        """Definitions under a plain or bold line. Such a line is a term if an anchor or a table's row has its name."""
+        names = {*self.anchors, *(entry.title for entry in self.entries)}
+        lines = [line for line in TERM_LINE.finditer(self.text) if line["name"] in names]
+        ends = sorted([*map(re.Match.start, lines), *map(start_of, self.headings), len(self.text)])
+        return [Section(line["name"], line.start(), ends[bisect_right(ends, line.start())]) for line in lines]
+
+    @cached_property
+    def line_starts(self) -> list[int]:
+        """And last, where the text ends."""
+        lines = io.StringIO(self.text, newline="")
+        return list(accumulate(map(len, lines), initial=0))
+
+    @cached_property
+    def tables(self) -> list[Match]:
+        return list(PIPE_TABLE.finditer(self.text))
+
+    @cached_property
+    def unlinked(self) -> Document:
+        return replace(self, text=self.rewritten(INLINE_MARKUP, mask_link))
+
+    def whole(self) -> Part:
+        return Part(self, 0, len(self.text))
+
+    def rewritten(self, pattern: re.Pattern[str], rewrite: Callable[[Match], str]) -> str:
+        """The text with a substitution made wherever it is Markdown and not a block of code."""
+
+        def outside_code(match: Match) -> str:
+            return match[0] if self.fence_at(match.start()) else rewrite(match)
+
+        return pattern.sub(outside_code, self.text) if self.is_markdown else self.text
+
+    def line_at(self, offset: int) -> Part:
+        index = bisect_right(self.line_starts, min(offset, len(self.text) - 1))
+        return Part(self, self.line_starts[index - 1], self.line_starts[index])
+
+    def fence_at(self, offset: int) -> Fence | None:
+        """The fence that a cut at this offset would split."""
+        fence = last_begun(self.fences, offset - 1)
+        return fence if fence and offset < fence.end else None
+
+    def entries_at(self, offset: int) -> list[Section]:
+        """The definitions that hold an offset, the outermost first."""
+        entries: list[Section] = []
+        entry = last_begun(self.entries, offset)
+        while entry:
+            if offset < entry.end:
+                entries.insert(0, entry)
+            entry = entry.parent
+        return entries
+
+    def table_head(self, offset: int) -> str:
+        """The header of the table in whose midst a row starts."""
+        if not self.text.startswith("|", offset):
+            return self.columns if offset > self.text.find(self.columns.strip()) else ""
+        index = bisect_right(self.tables, offset, key=re.Match.end)
+        is_inside = index < len(self.tables) and self.tables[index].end("head") <= offset
+        return self.shown(self.tables[index]["head"]) if is_inside else ""
+
+    def shown(self, text: str) -> str:
+        return text.replace(FILLER, "") if self.is_markdown else text
+
+    def reach(self, start: int, size: int) -> int:
+        """The offset up to which that many characters are shown, and at least one."""
+        size = max(size, 1)
+        if not self.is_markdown or FILLER not in self.text[start : start + size]:
+            return start + size
+        shown = re.compile(rf"(?:\0*+[^\0]){{0,{size}}}+\0*+").match(self.text, start)
+        return shown.end() if shown else start
+
+    def is_bare(self, start: int, end: int) -> bool:
+        """Whether there is only one line, like a heading with no text."""
+        return "\n" not in self.text[start:end].strip()
+
+    @cached_property
+    def passages(self) -> dict[Span, str]:
+        """The page in spans of a paragraph or a few, none across a heading or a term, each as a search sees it."""
+        starts = {section.start for section in chain(self.headings, self.entries)}
+        passages = {}
+        for start, end in pairwise(sorted({0, *starts, len(self.text)})):
+            for part in Part(self, start, end).split():
+                passages[part.start, part.end] = part.searchable()
+        return passages
+
+    @cached_property
+    def unit_starts(self) -> list[int]:
+        """The offsets of the paragraphs that begin a new thought, and the length of the text."""
+        starts = [0]
+        for before, paragraph in pairwise(self.whole().paragraphs()):
+            is_announced = before.shown().rstrip().endswith((":", "**"))
+            if not is_announced and not INTRODUCED_BLOCK.match(self.text, paragraph.start):
+                starts.append(paragraph.start)
+        return [*starts, len(self.text)]
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A stretch of a document."""
+
+    document: Document
+    start: int
+    end: int
+
+    def between(self, start: int, end: int) -> Part:
+        """What this part has of another stretch."""
+        return Part(self.document, max(start, self.start), min(end, self.end))
+
+    def headings(self) -> list[Section]:
+        return [each for each in self.document.headings if self.start <= each.start < self.end]
+
+    def paragraphs(self) -> Iterator[Part]:
+        start = self.start
+        for gap in BLANK_LINES.finditer(self.document.text, self.start, self.end):
+            if not self.document.fence_at(gap.start()):
+                if gap.start() > start:
+                    yield self.between(start, gap.end())
+                start = gap.end()
+        if self.document.text[start : self.end].strip():
+            yield self.between(start, self.end)
+
+    def shown(self) -> str:
+        return self.document.shown(self.document.text[self.start : self.end])
+
+    def text(self) -> str:
+        """With any fence that its ends split opened and closed again."""
+        document = self.document
+        text = self.shown()
+        if fence := document.fence_at(self.start):
+            text = f"{fence.opening}\n{text}"
+        if fence := document.fence_at(self.end):
+            text = text.removesuffix("\n") + f"\n{fence.closing}"
+        return text.rstrip() if document.is_markdown else text
+
+    def cut(self, budget: int) -> Part:
+        """As much of its beginning as fits, ending between blocks, or else lines, sentences or words."""
+        document, start = self.document, self.start
+        if document.reach(start, budget) >= self.end and len(self.text()) <= budget:
+            return self
+        if fence := document.fence_at(start):
+            budget -= len(fence.opening) + 1
+        stop = min(self.end, document.reach(start, budget))
+        if fence := document.fence_at(stop):
+            fits_next_time = fence.end - fence.start <= budget
+            if fence.start > start and (fits_next_time or stop - fence.start < SHORTEST_PASSAGE_CHARS):
+                return self.between(start, fence.start)
+            stop = max(start + 1, stop - len(fence.closing) - 1)
+        stop = last_break(document.text, start, stop)
+        heading = last_begun(document.headings, stop - 1)
+        if heading and heading.start > start and document.is_bare(heading.start, stop):
+            stop = heading.start  # a heading goes with its text
+        return self.between(start, stop)
+
+    def pieces(self, size: int) -> Iterator[Part]:
+        rest = self
+        while rest.start < rest.end:
+            piece = rest.cut(size)
+            yield piece
+            rest = rest.between(piece.end, rest.end)
+
+    def split(self) -> Iterator[Part]:
+        """Into passages: short paragraphs are joined, and long ones are cut into pieces of like size."""
+        start = size = 0
+        for paragraph in self.paragraphs():
+            if not size:
+                start = paragraph.start
+            added = len(paragraph.shown())
+            size += added
+            if size <= PASSAGE_CHARS and paragraph.end == self.end:
+                yield self.between(start, paragraph.end)
+            elif paragraph.end == self.end or (size > SHORTEST_PASSAGE_CHARS and added > LEAD_IN_CHARS):
+                even_size = size / math.ceil(size / PASSAGE_CHARS)
+                yield from self.between(start, paragraph.end).pieces(int(even_size * 1.2))  # to end at a sentence
+                size = 0
+
+    def completed(self, most: float) -> Part:
+        """The passage with the rest of its section, definition, list, table or code, if that fits in `most`."""
+        document, start, end = self.document, self.start, self.end
+        starts = document.unit_starts
+        unit = Part(document, starts[bisect_right(starts, start) - 1], starts[bisect_left(starts, end)])
+        heading = last_begun(document.headings, start)
+        for around in (heading, *document.entries_at(start), unit, document.fence_at(start)):
+            if around and around.end - around.start <= most:
+                return document.whole().between(around.start, max(around.end, end))
+        if LEADS_ON.search(self.shown()):
+            end = unit.between(end, unit.end).cut(PASSAGE_CHARS).end
+        return Part(document, start, end)
+
+    def searchable(self) -> str:
+        """Its words, with those of the heading, the terms and the table header that it stands under."""
+        heading = last_begun(self.document.headings, self.start)
+        titles = [section.title for section in (heading, *self.terms_above()) if section]
+        return folded(" ".join([*titles, self.document.table_head(self.start), self.shown()]))
+
+    def terms_above(self) -> list[Section]:
+        return [entry for entry in self.document.entries_at(self.start) if entry.start < self.start]
+
+    def path(self) -> str:
+        """The headings that it stands under, and the term or the page of a PDF that it is in."""
+        titles: list[str] = []
+        heading = last_begun(self.document.headings, self.start)
+        while heading and len(titles) < 3:
+            titles.insert(0, clip(heading.title, 35 if titles else 70))
+            heading = heading.parent
+        path = " > ".join(titles)
+        terms = [clip(term.title, 35) for term in self.terms_above()[:2] if term.title[:30] not in path]
+        return join_filled(" > ", path, *terms)
+
+    def labelled(self, lines: str = "") -> str:
+        """Under a label that marks the gap before it, and says where it is."""
+        label = join_filled(" | ", self.path(), lines, f"offset={self.start}")
+        table_head = self.document.table_head(self.start)
+        return f"[… {label}]\n{table_head}{self.text()}".rstrip()
+
+
+# --- Ranking ---
+
+# Punctuation, rather than \W, which would split Hindi and Thai words at their vowel signs.
+PUNCTUATION = re.compile(r"[\s!-/:-@\[-`{-~\xa1-\xbf\u060c\u061b\u061f\u0964\u2000-\u206f\u3000-\u3004\u3008-\u301f]+")
+ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05c7\u0640\u064b-\u065f]")
+QUERY_WORD = re.compile(
+    r"""(?P<ideographs>[\u3040-\u9fff]+) | (?P<unspaced>[\u0e00-\u109f\u1780-\u17ff]+) | (?P<abjad>[\u0590-\u08ff]+)
+      | [^ \u3040-\u9fff\u0e00-\u109f\u1780-\u17ff]+""",
+    re.X,
+)
+MAX_QUERY_GRAMS = 400  # each is a pass over the page
+MAX_CANDIDATES = 60
+SATURATION = 0.9  # this and the next are BM25's k1 and b
+LENGTH_PENALTY = 0.75
+FEWEST_TEXTS = 20  # on a shorter page, no word is known to be common
+WORD_SHARE = 0.6  # any text shares a few n-grams with any query, so a word counts only if this much of it is there
+
+# An answer often stands next to the words asked for, so a passage gets these shares of its neighbours' scores.
+SHARE_OF_PREVIOUS = 0.3
+SHARE_OF_NEXT = 0.2
+LEAD_BONUS = 0.3  # a share of the best score, for a match at the very start, where a page gives its main facts
+LEAD_BONUS_CHARS = 4_000  # the offset at which half of that bonus is left
+LATER_HIT_FACTOR = 0.94  # each hit of a search counts this much less than the one above it
+WEAKEST_SHARE = 0.4  # the share of the best score that a passage needs
+WEAKEST_SHARE_STEP = 0.005  # what is added to that share for each place down the ranking
+WHOLE_CHARS = 5_000  # the longest page, section, list or code that comes whole with the best passage
+WHOLE_SHARE = 0.7  # the most of a small reply that it may take
+SHORT_HIT_CHARS = 3_000  # the longest top hit that is given whole
+
+# The words that make a question of a topic, in English and German. In other languages, being common discounts them.
+QUESTION_WORDS = word_set("""
+    a about all an and any are as at be been by can could did do does don for from get has have how i if in into is it
+    its list many me much my not of on or s should t tell than that the their there these they this to us use used using
+    was we were what when where which who whom whose why will with would you your
+    auf bei das dem den der des die ein eine einem einen einer es fur gibt hat ich im ist kann man mit nach oder sich
+    sind und von wann war warum welche welchem welchen welcher welches wer werden wie wird wo wurde wurden zu""")
+SPACED_WORD = re.compile(r"[^\s,;/'’\u0e00-\u109f\u1780-\u17ff\u3000-\u9fff\uff00-\uffef]+")
+WORD_ENDING = re.compile(r"(?<=\w{4})\w{1,3}$")
+
+Word = list[str]  # as character n-grams, which match its inflections and compounds with no dictionary
+
+
+def folded(text: str) -> str:
+    """Text as it is compared: without case, accents or punctuation, and with a space around every word."""
+    chunks = re.findall(r"(?s).{1,500}", text)  # a run of accents takes quadratic time
+    decomposed = "".join(unicodedata.normalize("NFKD", chunk) for chunk in chunks)
+    letters = ACCENTS.sub("", decomposed).casefold()
+    return f" {PUNCTUATION.sub(' ', letters).strip()} "
+
+
+def slug(text: str) -> str:
+    """What is left of a title in the fragments that sites make of it."""
+    return folded(text).replace(" ", "")
+
+
+def grams(text: str, size: int) -> list[str]:
+    starts = range(len(text) - size + 1)
+    return [text[at : at + size] for at in starts] or [text]
+
+
+def query_words(query: str) -> Iterator[Word]:
+    words = folded(query).split()
+    telling = [word for word in words if word not in QUESTION_WORDS]
+    for match in QUERY_WORD.finditer(" ".join(telling or words)):
+        if match["ideographs"]:  # where words have no spaces between them, any run of characters may be one
+            yield from ([pair, pair, *pair] for pair in grams(match[0], 2))
+        elif match["unspaced"]:
+            yield from (grams(run, 3) for run in grams(match[0], 4))
+        else:
+            size = 3 if match["abjad"] else 4  # words without vowels are shorter
+            yield grams(f" {match[0]} ", size)[:30]
+
+
+def bm25(words: list[Word], texts: list[str]) -> list[float]:
+    """The score of each text by Okapi BM25, with the words' n-grams as its terms."""
+    lengths = list(map(len, texts))
+    mean = sum(lengths) / max(len(texts), 1)
+    norms = [SATURATION * (1 - LENGTH_PENALTY + LENGTH_PENALTY * length / mean) for length in lengths]
+    population = max(len(texts), FEWEST_TEXTS)
+    word_sizes = {gram: len(word) for word in words for gram in word}
+    scores = [0.0] * len(texts)
+    for gram, word_size in word_sizes.items():
+        counts = list(map(str.count, texts, repeat(gram)))
+        holders = len(texts) - counts.count(0)
+        rarity = math.log((population + 1) / (holders + 0.5))
+        weight = rarity / math.sqrt(word_size)  # or a long word would outweigh a rare one
+        for index, times in enumerate(counts):
+            if times:
+                scores[index] += weight * times / (times + norms[index])
+    return scores
+
+
+def shares_a_word(words: list[Word], texts: Iterable[str]) -> bool:
+    return any(sum(gram in text for gram in word) > len(word) * WORD_SHARE for text in texts for word in words)
+
+
+def scores_in_context(scores: list[float], parts: Iterable[Part]) -> Iterator[float]:
+    """Each passage's score, raised by its neighbours', by a place near the page's start, and by the search's order."""
+    bonus = max(scores) * LEAD_BONUS
+    pages = groupby(zip(parts, scores, strict=True), key=lambda pair: pair[0].document)
+    for order, (_, pairs) in enumerate(pages):
+        passages, own = zip(*pairs, strict=True)
+        for passage, previous, score, following in zip(passages, [0, *own], own, [*own[1:], 0], strict=False):
+            if score:
+                score += bonus / (1 + passage.start / LEAD_BONUS_CHARS)
+            yield (score + previous * SHARE_OF_PREVIOUS + following * SHARE_OF_NEXT) * LATER_HIT_FACTOR**order
+
+
+def rank(query: str, passages: Mapping[str, Part]) -> list[Part]:
+    """The passages that match a query, the best first."""
+    words = fitting(query_words(query), MAX_QUERY_GRAMS, len)
+    texts = list(passages)
+    if not shares_a_word(words, texts):
+        return []
+    scores = scores_in_context(bm25(words, texts), passages.values())
+    best = nlargest(MAX_CANDIDATES, zip(scores, texts, strict=True))
+    top_score, _ = best[0]
+    return [
+        passages[text]
+        for place, (score, text) in enumerate(best)
+        if score > top_score * (WEAKEST_SHARE + place * WEAKEST_SHARE_STEP)
+    ]
+
+
+def passages_in(scopes: Iterable[Part]) -> dict[str, Part]:
+    """Each passage under its searchable text, so that one that is repeated, even on another page, counts once."""
+    passages: dict[str, Part] = {}
+    for scope in scopes:
+        texts = scope.document.unlinked.passages
+        for start, end in texts:
+            if start < scope.end and end > scope.start:
+                part = scope.between(start, end)
+                passages.setdefault(texts.get((part.start, part.end)) or part.searchable(), part)
+    return passages
+
+
+def absent_words(query: str, scopes: list[Part]) -> list[str]:
+    """The telling words of a query that no scope has, with any ending or as part of another word."""
+    texts = passages_in(scopes)
+    absent = []
+    for word in dict.fromkeys(SPACED_WORD.findall(query)):
+        letters = folded(word).strip()
+        stem = WORD_ENDING.sub("", letters)
+        if letters not in QUESTION_WORDS and not any(stem in text for text in texts):
+            absent.append(word.strip('.?!:()"“”'))
+    return absent
+
+
+def absence_notes(place: str, words: list[str]) -> list[str]:
+    return [f"Not in {place}: {clip(literal(', '.join(words)), 80)}."] if words else []
+
+
+def narrowed(passage: Part, query: str, excess: int) -> Part:
+    """The best piece of a passage that is too long by so many characters."""
+    if excess <= 0:
+        return passage
+    room = len(passage.text()) - excess
+    pieces = list(passage.pieces(max(20, room * 2 // 3)))
+    best = rank(query, {piece.searchable(): piece for piece in pieces}) or pieces
+    return best[0]
+
+
+def choose_passages(ranked: list[Part], query: str, budget: int, measure: Callable[[str], int] = len) -> list[Part]:
+    """The passages that fit. The better one is, the more of what belongs with it comes along."""
+
+    @cache
+    def cost(part: Part) -> int:
+        return measure(f"\n\n{part.labelled()}")
+
+    chosen: list[Part] = []
+    most = min(WHOLE_CHARS, budget * WHOLE_SHARE)
+    best = narrowed(ranked[0], query, cost(ranked[0]) - budget)
+    for place, part in enumerate([best, *ranked[1:]]):
+        for form in (part.completed(most / (1 + place / 2)), part):
+            wider = merged([*chosen, form])
+            if sum(map(cost, wider)) <= budget:
+                chosen = wider
+                break
+    return chosen
+
+
+def merged(parts: Iterable[Part]) -> list[Part]:
+    """Each document's parts in their order, with those that touch made one."""
+    result: list[Part] = []
+    for part in sorted(parts, key=lambda part: (id(part.document), part.start)):
+        if result and part.document is result[-1].document and part.start <= result[-1].end:
+            before = result.pop()
+            part = Part(part.document, before.start, max(before.end, part.end))
+        result.append(part)
+    return result
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Converters
+#
+# Turns a download into a page, or refuses what only looks like one.
+# ---------------------------------------------------------------------------------------------------------------------
+
+BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+# Browsers read these labels as larger character sets, or know them by names that Python doesn't.
+CHARSET_ALIASES = {
+    "ascii": "cp1252",
+    "big5": "big5hkscs",
+    "euc_kr": "cp949",
+    "gb2312": "gb18030",
+    "gbk": "gb18030",
+    "iso-8859-8-i": "iso8859-8",
+    "iso8859-1": "cp1252",
+    "iso8859-11": "cp874",
+    "iso8859-9": "cp1254",
+    "shift_jis": "cp932",
+    "tis-620": "cp874",
+    "utf-16": "utf-16-le",
+    "windows-31j": "cp932",
+    "windows-874": "cp874",
+    "windows-949": "cp949",
+    "x-gbk": "gb18030",
+    "x-mac-cyrillic": "mac-cyrillic",
+    "x-sjis": "cp932",
+}
+WEB_CHARSET = re.compile(
+    r"utf-8|utf-16-..|cp(?:125\d|866|874|932|949)|iso8859-\d+|koi8-.|gb18030|big5hkscs|euc_jp|iso2022_jp|mac-\w+"
+)
+HEADER_CHARSET = re.compile(r"""charset\s*=\s*["']?([\w:.-]+)""")
+MARKUP_CHARSET = re.compile(
+    r"""<!--.*?(?:-->|\Z) | <(?: meta\s(?![^>]{0,500}\bname\s*=)[^>]{0,500}?charset | \?xml\s[^>]{0,99}?encoding )
+        \s*+=\s*+["']?\s*+([\w:.-]+)""",
+    re.I | re.S | re.X,
+)
+FEW_LOST_CHARACTERS = 3  # or one in 500; up to here a page in the wrong charset can still be read
+HTML_START = re.compile(r"\s*+(?:<(?:\?xml|!--)[^>]*+>\s*+)*+<(?:!doctype html|html|head|body)", re.I)
+MARKDOWN_PATH = re.compile(r"\.(?:md|markdown|mdx)$|\bllms[\w-]*\.txt$", re.I)
+TEXT_PATH = re.compile(
+    r"\.(?:c|cc|cfg|cjs|conf|cpp|cs|css|csv|diff|go|h|hpp|ini|ipynb|java|js|json|jsonl|jsx|kt|lock|log|lua|markdown|md"
+    r"|mdx|mjs|nix|patch|py|pyi|rb|rs|rst|sh|sql|swift|tex|toml|ts|tsv|tsx|txt|xml|yaml|yml|zig)(?:\.gz)?$",
+    re.I,
+)
+TEASER_CHARS = 4_000  # a longer page that is marked as paid is nearly always given whole
+CSV_CELL = re.compile(r"\w[^,;\t]*")
+DOCUMENT_PATH = re.compile(r"\.(?:docx?|xlsx?|pptx?|od[tsp]|rtf|epub)$", re.I)
+UNSEEN_CHARACTERS = re.compile("[\0\U000e0000-\U000e007f]+")  # text that models read and people don't see
+
+
+def web_charset(label: str) -> str:
+    with suppress(LookupError, ValueError):
+        name = codecs.lookup(CHARSET_ALIASES.get(label.lower(), label)).name
+        name = CHARSET_ALIASES.get(name, name)
+        if WEB_CHARSET.fullmatch(name):
+            return name
+    return ""
+
+
+@dataclass(frozen=True)
+class Page:
+    url: str
+    reader: str
+    document: Document
+    facts: Facts = field(default_factory=Facts)
+    omitted: frozenset[str] = frozenset()  # the ids of text outside the main content
+    warning: str = ""  # for the header of every reply
+    doubt: str = ""  # why this may not be the page that was asked for
+    refresh: str = ""  # the URL that it sends the reader on to
+    is_second_hand: bool = False  # others made the Markdown, so the page's ids and terms are lost
+    html: Download | None = None  # what its main content was selected from
+    in_full: Page | None = None  # the full page, where this lacks something that a request seeks
+    given_offsets: set[int] = field(default_factory=set)  # those that replies have given out for this reading
+
+    @property
+    def has_more(self) -> bool:
+        """Whether the full page may have text that this lacks."""
+        return self.is_second_hand or self.html is not None
+
+    def memory(self) -> int:
+        """The bytes that it takes, once views have added their landmarks and their copies of the text."""
+        document = self.document
+        names = [self.url, *vars(self.facts).values(), *self.omitted, *document.anchors]
+        names += [entry.title for entry in document.entries]
+        copies = [document.text] * 3
+        landmarks = document.text.count("\n") + len(names)
+        source_bytes = len(self.html.body) if self.html else 0
+        return sum(map(sys.getsizeof, names + copies)) + 200 * landmarks + source_bytes
+
+
+def with_warning(page: Page, warning: str) -> Page:
+    return replace(page, warning=join_filled(" ", page.warning, warning))
+
+
+@dataclass(frozen=True)
+class Download:
+    """What a converter takes."""
+
+    url: str
+    reader: str
+    content_type: str
+    body: bytes
+    full_page: bool = False
+
+    @property
+    def file_name(self) -> str:
+        path = self.url.partition("?")[0].rstrip("/")
+        return unquote(path.rpartition("/")[2])
+
+    def charsets(self) -> Iterator[str]:
+        """Those that its BOM, its header and its markup declare, in the order in which browsers believe them."""
+        yield from (name for bom, name in BOMS.items() if self.body.startswith(bom))
+        yield from map(web_charset, HEADER_CHARSET.findall(self.content_type))
+        if re.search("html|xml|^$", self.content_type):
+            start = self.body[:65536].decode("latin-1")
+            labels = (match[1] for match in MARKUP_CHARSET.finditer(start))
+            names = map(web_charset, islice(filter(None, labels), 5))
+            yield from (name for name in names if "utf-16" not in name)  # we have just read it as ASCII
+
+    @cached_property
+    def charset(self) -> str:
+        return next(filter(None, self.charsets()), "")
+
+    def text(self, most: int | None = None) -> str:
+        return self.body[:most].decode(self.charset or "utf-8", "replace")
+
+    def page(self, document: Document, facts: Facts, **more: Any) -> Page:
+        """A page that states no title has its first heading, or else its file's name."""
+        if not facts.title:
+            titles = (heading.title for heading in document.headings)
+            facts = replace(facts, title=next(titles, self.file_name))
+        page = Page(self.url, self.reader, document, facts, **more)
+        if facts.is_paid and len(document.text) < TEASER_CHARS:
+            return with_warning(page, "The page says that it is not free to read, so this may be only its start.")
+        return page
+
+
+# --- What only looks like a page ---
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """What sites show in place of a page. It is known by a whole title, or by a phrase in its few words."""
+
+    name: str
+    title: str
+    phrase: str
+    most_chars: int = 500  # a longer page with this title is about these things
+
+    def is_title(self, title: str) -> bool:
+        return bool(re.fullmatch(rf"\W*+(?:{self.title})\W*", title, re.I))
+
+
+SHELL_CHARS = 40
+SHORT_PAGE_CHARS = 1_500  # the longest browser check or sign-in form
+NEXT_TO_NO_TEXT_BYTES = 220  # counted in UTF-8, as a Chinese character says about as much as three letters
+FEWEST_SITE_LINKS = 8  # a page with fewer has none of its site's navigation
+PASSWORD_FIELD = re.compile(r"<input[^<>]*\btype=\W?password")
+CHALLENGE_SCRIPT = re.compile(r"<script[^<>]*(?:challenge(?!-platform/scripts)|captcha)", re.I)
+STAND_INS = (
+    StandIn(
+        "a browser check",
+        r"just a moment|attention required|(?:robot|security|bot) check|are you (?:a robot|human)"
+        r"|making sure you.re not a bot|checking your browser",
+        r"checking (?:if the site|your browser)|verif\w+ (?:that )?you are (?:a )?human|unusual traffic from"
+        r"|(?:complete|solve) the (?:captcha|security check)|enable javascript and cookies",
+        most_chars=SHORT_PAGE_CHARS,
+    ),
+    StandIn(
+        "an error page",
+        r"(?:error\W*)?(?:(?:40[0-5]|410|429|50[0-4])\W*)?(?:(?:page |file )?not found|forbidden|access denied"
+        r"|bad gateway|service (?:temporarily )?unavailable|internal server error|too many requests|(?<=40[34]))",
+        r"\bpage (?:you.{3,30})?(?:could not|cannot|can't|was not) (?:be )?found",
+    ),
+    StandIn(
+        "an empty shell that needs JavaScript",
+        r"loading(?:\W+please wait)?|please wait|redirecting|wird geladen|chargement|cargando|загрузка|加载中",
+        r"(?:please|need to|must) (?:enable|turn on) javascript|without javascript enabled"
+        r"|javascript (?:is (?:required|disabled|not available)|must be enabled)",
+        most_chars=SHELL_CHARS,  # guides to loading have this title too
+    ),
+)
+MENTION_CHARS = 400  # a longer page only mentions the phrase
+SUSPECT_CHARS = 20_000  # no stand-in is longer, even with its links
+
+
+def stand_in_for(page: Page, text: str, leniency: int) -> StandIn | None:
+    """`leniency` multiplies the length up to which a title is believed."""
+    titles = re.split(r" [|·–-] ", page.facts.title[:200])
+    titles.append(text[:200].partition("\n")[0])
+    for stand_in in STAND_INS:
+        if len(text) < stand_in.most_chars * leniency and any(map(stand_in.is_title, titles)):
+            return stand_in
+        if len(text) < MENTION_CHARS and re.search(stand_in.phrase, text, re.I):
+            return stand_in
+    return None
+
+
+def require_content(page: Page, leniency: int = 1) -> Page:
+    if len(page.document.text) > SUSPECT_CHARS:
+        return page
+    text = without_links(page.document.text).strip()
+    if not re.search(r"\w", text):
+        raise Failure("the page is blank, or a script may fill it in; full_page=true shows any navigation")
+    if stand_in := stand_in_for(page, text, leniency):
+        raise Failure(f"the site gave {stand_in.name} instead of the content")
+    return page
+
+
+def require_no_wall(html: str, text: str, hidden_chars: int) -> str:
+    """Refuse a sign-in form or a browser check, by signs that hold in any language. Gives any doubt that remains."""
+    if len(text) > SHORT_PAGE_CHARS:
+        return ""
+    is_bare = html.count("<a ") < FEWEST_SITE_LINKS
+    is_tiny = len(text.encode()) < NEXT_TO_NO_TEXT_BYTES
+    if (is_bare or is_tiny) and PASSWORD_FIELD.search(html):
+        raise Failure("the site gave a sign-in form instead of the content")
+    if is_bare and CHALLENGE_SCRIPT.search(html):
+        raise Failure("the site gave a browser check instead of the content")
+    if "<script" in html and (is_tiny or hidden_chars > max(3 * len(text), SHORT_PAGE_CHARS)):
+        return "it shows little text until its scripts have run"
+    return ""
+
+
+def require_legible(download: Download, document: Document) -> str:
+    """Refuse text that was decoded wrongly. If only a few characters were lost, give a warning."""
+    lost = document.text.count("\ufffd")
+    if not lost or "\ufffd".encode() in download.body:
+        return ""
+    cause = "declares no charset and is not UTF-8"
+    if download.charset:
+        cause = f"is not in the charset that it declares ({download.charset})"
+    if lost > max(FEW_LOST_CHARACTERS, len(document.text) // 500):
+        raise Failure(f"the page {cause}, so its text can't be read; try another source")
+    return f"The page {cause}; \ufffd stands for what was lost."
+
+
+# --- HTML and text ---
+
+
+def document_of(conversion: Conversion) -> Document:
+    return Document(conversion.markdown, anchors=conversion.anchors, entries=conversion.entries)
+
+
+def html_page(download: Download) -> Page:
+    html = download.text()
+    if re.match(r"\s*[\[{]", html) and parse_json(html) is not None:
+        return text_page(download)  # JSON under the wrong label
+    conversion = convert_html(html, download.url, full_page=download.full_page)
+    document = document_of(conversion)
+    if conversion.refresh:
+        return download.page(document, conversion.facts, refresh=conversion.refresh)
+    page = require_content(download.page(document, conversion.facts, warning=require_legible(download, document)))
+    doubt = require_no_wall(html, without_links(document.text[:SUSPECT_CHARS]), conversion.hidden_chars)
+    return replace(page, omitted=conversion.omitted, doubt=doubt, html=None if download.full_page else download)
+
+
+def header_row(table: str) -> str:
+    """The first line that has most of the columns. A title may stand above it."""
+    lines = table[:9000].splitlines()[:9]
+    widths = [len(CSV_CELL.findall(line)) for line in lines]
+    for line, width in zip(lines, widths, strict=True):
+        if width * 2 > max(widths):
+            return clip(line, 1000) + "\n"
+    return ""
+
+
+def text_page(download: Download) -> Page:
+    """A file as it is."""
+    text = download.text()
+    if not text.strip():
+        raise Failure("the page is blank")
+    if "markdown" in download.content_type or MARKDOWN_PATH.search(download.file_name):
+        document = Document(re.sub(r"\r(?!\n)", "\n", text), is_file=True)
+    else:
+        is_table = re.search(
+            r"^text/(?:csv|tab-sep)|\.[ct]sv(?:\.gz)?$", f"{download.content_type} {download.file_name}", re.I
+        )
+        columns = header_row(text) if is_table else ""
+        document = Document(text, is_markdown=False, is_file=True, columns=columns)
+    return download.page(document, Facts(), warning=require_legible(download, document))
+
+
+def is_binary(start: str) -> bool:
+    """A stray control character doesn't make it so."""
+    controls = len(re.findall("[\0-\x06]", start))
+    return controls > max(1, len(start) // 100)
+
+
+def binary_failure(content_type: str) -> Failure:
+    return Failure(f"this is a binary file ({clip(content_type, 60) or 'of no stated type'}), not text")
+
+
+# --- Markdown that others made of a page ---
+
+FRONT_MATTER = re.compile(r"--- *+\n(?=[\w-]++:)(?:(?!---)[\w \t-].*+\n)++---[ \t]*+(?:\n|\Z)")
+FRONT_MATTER_FIELD = re.compile(r"^(\w++): *+(.*)", re.M)
+LINK_DEFINITION = re.compile(r"^(?P<name> {0,3}\[(?!\^)[^\]\n]{1,200}\]: *+)(?P<target>\S++)$", re.M)
+SKIP_LINK = re.compile(r"^(?: *+\[[^\[\]\n]*+\]\(#[^()\n]*+\))++ *+\n", re.M)
+PAGE_NUMBER = re.compile(r"(?:[?&](?:page|paged|pg)=|/page[/-]?)(?P<number>\d{1,5})(?!\w)")
+DOUBTED_LINK_SHARE = 0.13  # an outside reader's page with more in bare links is usually mostly navigation
+# An outside reader doesn't tell the status, and being wrong about its page only starts the next tier.
+OUTSIDE_LENIENCY = 6
+RAW_BYTES = re.compile(r"%PDF-|.{0,99}(?:[\x01-\x06]|\ufffd.{0,9}\ufffd)")
+UNCONVERTED = re.compile(r"""<\?xml|<rss|<feed|[\[{]\s*+["{]|# .*+\s++## Metadata\n""")
+
+
+def cleaned(markdown: str) -> str:
+    return UNSEEN_CHARACTERS.sub("", re.sub(r"\r\n?", "\n", markdown)).strip("\n")
+
+
+def take_front_matter(markdown: str) -> tuple[str, Facts]:
+    front = FRONT_MATTER.match(markdown)
+    if not front:
+        return markdown, Facts()
+    stated: dict[str, str] = defaultdict(str)
+    for name, value in FRONT_MATTER_FIELD.findall(front[0]):
+        stated[name.lower()] = value.strip("\"' ")
+    date = short_date(stated["date"] or stated["published"])
+    facts = Facts(stated["title"], stated["author"], date, stated["price"])
+    return markdown[front.end() :], facts
+
+
+def take_json_ld(markdown: str) -> tuple[str, Facts]:
+    """Cloudflare's converter ends a page with a fence that holds its JSON-LD, one script to a line."""
+    before, opening, rest = markdown.rpartition("```json\n")
+    code, _, after = rest.partition("\n```")
+    is_example = after.strip() or before.rstrip().endswith(":")
+    if not opening or is_example or not re.search(r'schema\.org|"@type": ?"[A-Z]\w+"', code):
+        return markdown, Facts()
+    scripts = [code] if parse_json(code) else code.splitlines()
+    return before, json_ld_facts(scripts)
+
+
+def first_stated(*sources: Facts) -> Facts:
+    return Facts(**{name: value for facts in reversed(sources) for name, value in vars(facts).items() if value})
+
+
+def relinked(match: Match, locate: Callable[[str], str]) -> str:
+    """Of a link that leads to no other page, only the label stays."""
+    if not match["target"]:
+        return match[0]
+    before = match.string[match.start() - 1 : match.start()]
+    if before.isalnum() and mask_link(match) == match[0]:  # as in handlers[name](event)
+        return match[0]
+    opening = match["opening"]
+    label = INLINE_MARKUP.sub(partial(relinked, locate=locate), match["label"])
+    target = re.split(" [\"']", match["target"])[0].strip(" <>")
+    if re.match("#|javascript:|data:", target, re.I):
+        return label if opening == "[" else ""
+    url = link_target(locate(target) or target)
+    return f"{opening}{label}]({url})"
+
+
+def with_absolute_links(markdown: str, locate: Callable[[str], str]) -> str:
+    """`locate` gives the URL for a link's target."""
+
+    def definition(match: Match) -> str:
+        name, target = match.groups()
+        return name + (locate(target) or target)
+
+    markdown = Document(markdown).rewritten(INLINE_MARKUP, partial(relinked, locate=locate))
+    return Document(markdown).rewritten(LINK_DEFINITION, definition)
+
+
+def page_number(url: str) -> tuple[str, int]:
+    """The address that the pages of a series share, and this page's number."""
+    series = PAGE_NUMBER.sub("", url.partition("#")[0]).rstrip("/")
+    match = PAGE_NUMBER.search(url)
+    return series, int(match["number"]) if match else 1
+
+
+def linked_next_page(markdown: str, url: str) -> str:
+    """rel=next is lost in Markdown, but a link to this address with the next number says as much."""
+    series, current = page_number(url)
+    targets = re.findall(r"\]\((http[^()\s]++)\)", markdown)
+    for target in filter(PAGE_NUMBER.search, targets):
+        if page_number(target) == (series, current + 1):
+            return str(target)
+    return ""
+
+
+def is_bare_link(line: str) -> bool:
+    """Whether a line has links, and no words beside them. A table's row is data."""
+    if "](" not in line or line.startswith("|"):
+        return False
+    return not re.search(r"[^\W\d_]", INLINE_MARKUP.sub(without_label, line))
+
+
+def without_label(match: Match) -> str:
+    return "" if match["opening"] else match[0]
+
+
+def is_no_text(line: str) -> bool:
+    """A linked heading is text, though it has only a link."""
+    if line.startswith("#"):
+        return False
+    return not line.strip() or is_bare_link(line)
+
+
+def without_link_runs(markdown: str) -> str:
+    """Menus stand before and after the text, but links that its last line leads up to are part of it."""
+    lines = list(dropwhile(is_no_text, markdown.split("\n")))
+    if not lines:
+        return markdown.strip()
+    end = len(lines)
+    while is_no_text(lines[end - 1]):
+        end -= 1
+    last = lines[end - 1].rstrip()
+    if not last.startswith("#") and not last.endswith(":"):
+        lines = lines[:end]
+    return "\n".join(lines).rstrip()
+
+
+def doubt_about(markdown: str) -> str:
+    if RAW_BYTES.match(markdown) or UNCONVERTED.match(markdown):
+        return "it gave a file that is better converted here"
+    bare_links = filter(is_bare_link, markdown.splitlines())
+    if sum(map(len, bare_links)) > len(markdown) * DOUBTED_LINK_SHARE:
+        return "its page is largely links"
+    prose = without_links(markdown[:SUSPECT_CHARS])
+    return "its page is very short" if len(prose) < SHORT_PAGE_CHARS else ""
+
+
+def tidied_page(download: Download, markdown: str, stated: Facts, *, has_json_ld: bool = True) -> Page:
+    """Markdown of a whole page, without what is not for reading."""
+    markdown, front = take_front_matter(cleaned(markdown))
+    markdown, described = take_json_ld(markdown) if has_json_ld else (markdown, Facts())
+    markdown = Document(markdown).rewritten(SKIP_LINK, lambda _: "")
+    links = markdown.count("](") + markdown.count("]:")
+    if links * len(download.url) > most_chars(download.body):
+        raise Failure("its links expand to many times its size; try another source")
+    markdown = with_absolute_links(markdown, partial(absolute, download.url))
+    next_page = linked_next_page(markdown, download.url)
+    facts = first_stated(stated, front, described, Facts(next_page=next_page))
+    markdown = without_link_runs(markdown)
+    page = download.page(Document(markdown), facts, doubt=doubt_about(markdown), is_second_hand=True)
+    leniency = 1 if download.reader == "local" else OUTSIDE_LENIENCY
+    return require_content(page, leniency)
+
+
+def offered_page(download: Download) -> Page:
+    """The Markdown that a site sends in place of its HTML."""
+    page = tidied_page(download, download.text(), Facts())
+    return with_warning(page, require_legible(download, page.document))
+
+
+# --- Documents, notebooks and feeds ---
+
+SECTION_NUMBER = re.compile(r"^(?:Appendix |Chapter )?(?:(?:[A-Z]|\d+)(?:\.\d+)*+\.? ){1,2}")
+EMPTY_ANCHOR = re.compile(r'<a (?:id|name)="(?P<name>[^"<>]++)"></a>')
+FEED_ENTRIES = "(* | channel/*)[local-name()='item' or local-name()='entry']"
+ENTRY_LINKS = (
+    "*[local-name()='link'][not(@rel) or @rel='alternate']/@href",
+    "*[local-name()='link'][text()]",
+    "guid[not(@isPermaLink='false')][starts-with(normalize-space(), 'http')]",
+)
+ENCLOSURE = "enclosure/@url | *[@rel='enclosure']/@href"
+# Feeds write an emoji as two halves of a UTF-16 pair, which XML forbids and libxml2 turns into broken text.
+SURROGATE_REFERENCE = re.compile(r"&#(?:5529[6-9]|55[3-9]\d\d|5[67]\d{3}|x[dD][89a-fA-F][0-9a-fA-F]{2});")
+MAX_FEED_ENTRIES = 5_000  # each is a conversion of its own
+
+
+def optional_module(name: str, kind: str, extra: str, package: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        advice = f"run uvx or uv run with `--with {package}`"
+        raise Failure(f"this is {kind}, which needs the {extra} extra: {advice}") from None
+
+
+def title_key(line: str) -> tuple[str, bool, bool]:
+    """Bookmarks often leave out their section's number. A sentence's last word on a line of its own is no title."""
+    title = SECTION_NUMBER.sub("", line.strip())
+    return slug(title), title[:1].islower(), title.endswith(".")
+
+
+def with_bookmarks(text: str, bookmarks: list[tuple[int, str]]) -> str:
+    """A page's text, with each bookmark as a heading in place of the line that it names, or else at the top."""
+    lines = text.replace("\ufffe", "").splitlines()  # PDFium puts U+FFFE where it joined a word across two lines
+    waiting = {title_key(title): (level, title) for level, title in bookmarks}
+    written = []
+    for line in lines:
+        if waiting and title_key(line) in waiting:
+            level, _ = waiting.pop(title_key(line))
+            written.append(heading_line(level, line))
+        elif line.strip():
+            written.append(literal(line))
+    unplaced = [heading_line(*bookmark) for bookmark in waiting.values()]
+    return "\n".join(unplaced + written).replace("\n\n\n", "\n\n").strip()
+
+
+def heading_line(level: int, title: str) -> str:
+    hashes = "#" * min(level + 1, 6)
+    return f"\n{hashes} {literal(title)}\n"
+
+
+def pdf_document(texts: list[str], bookmarks: Mapping[int, list[tuple[int, str]]]) -> Document:
+    """Bookmarks are the headings, and where there are none the pages are."""
+    markdown = io.StringIO()
+    anchors = {}
+    entries = []
+    for index, text in enumerate(texts):
+        name = f"Page {index + 1}"
+        mark = f"[{name}]" if bookmarks else f"## {name}"
+        body = with_bookmarks(text, bookmarks.get(index, [])) or "(no text)"
+        start = markdown.tell()
+        markdown.write(f"{mark}\n\n{body}\n\n")
+        anchors[f"page={index + 1}"] = start
+        entries.append(Section(name, start, markdown.tell()))
+    return Document(markdown.getvalue(), anchors=anchors, entries=entries)
+
+
+def pdf_page(download: Download) -> Page:
+    pdfium = optional_module("pypdfium2", "a PDF", "pdf", "pypdfium2")
+    texts = []
+    bookmarks = defaultdict(list)
+    try:
+        with closing(pdfium.PdfDocument(download.body)) as pdf:
+            about = pdf.get_metadata_dict()
+            for page in pdf:
+                with closing(page):
+                    texts.append(page.get_textpage().get_text_range())
+            for bookmark in pdf.get_toc():
+                if destination := bookmark.get_dest():
+                    bookmarks[destination.get_index()].append((bookmark.level, bookmark.get_title()))
+    except pdfium.PdfiumError as error:
+        is_locked = error.err_code == pdfium.raw.FPDF_ERR_PASSWORD
+        cause = "locked with a password" if is_locked else "damaged or cut off"
+        raise Failure(f"the PDF is {cause}; look for another copy") from None
+    facts = Facts(about["Title"] or download.file_name, about["Author"])
+    return download.page(pdf_document(texts, bookmarks), facts, warning=require_pdf_text(texts))
+
+
+def require_pdf_text(texts: list[str]) -> str:
+    """Refuse a scan, and warn of pages with no text. A short line that pages share, but for its numbers, is a stamp."""
+    pages_by_letters = Counter(re.sub(r"[\W\d]+", "", text) if len(text) < LINE_CHARS else None for text in texts)
+    stamped = sum(pages for letters, pages in pages_by_letters.items() if letters and pages > 1)
+    empty = pages_by_letters[""] + stamped
+    if empty == len(texts):
+        raise Failure("the PDF has no text, as it is scanned images; it needs OCR, or look for another copy")
+    return f"{empty} of {len(texts)} pages have no text. If they are scans, what they say is not here." if empty else ""
+
+
+def anchored(markdown: str) -> Document:
+    """Markdown marks a place that links point to with an empty element of HTML."""
+    marked = Document(markdown).rewritten(EMPTY_ANCHOR, lambda match: f"{FILLER}{match['name']}{FILLER}")
+    pieces = marked.split(FILLER)
+    texts, names = pieces[::2], pieces[1::2]
+    anchors = dict(zip(names, accumulate(map(len, texts)), strict=False))
+    return Document("".join(texts), anchors=anchors)
+
+
+def office_page(download: Download) -> Page:
+    anydoc = optional_module("anydoc", "a binary file, perhaps an office document", "documents", "firecrawl-anydoc")
+    try:
+        markdown = anydoc.to_markdown_bytes(download.body)
+    except anydoc.ConvertError as error:
+        cause = clip(one_line(str(error)), 100)
+        raise Failure(f"this is a binary file, and no document that can be read ({cause})") from None
+    if not markdown.strip():
+        raise Failure("the document has no text")
+    return download.page(anchored(cleaned(markdown)), Facts())
+
+
+def cell_text(value: Json) -> str:
+    """Notebooks keep text whole or as a list of lines, and tracebacks with their colours."""
+    return re.sub(r"\x1b\[[\d;]*m", "", "".join(value)).strip("\n")
+
+
+def cell_blocks(cell: Json, language: str) -> Iterator[str]:
+    source = cell_text(cell["source"])
+    if cell["cell_type"] != "code":
+        source = re.sub(r"data:[\w/+]++;base64,[\w+/=]++", "data:", source)
+        yield Document(source).whole().text()  # which closes its fences
+    elif source:
+        yield fenced(source, language)
+    for output in cell.get("outputs", ()):
+        data = output.get("data", {})
+        error = f"{output['ename']}: {output['evalue']}" if "ename" in output else ""
+        text = cell_text(output.get("text") or data.get("text/plain") or error)
+        rendered = cell_text(data.get("text/markdown", ""))
+        if "text/html" in data and text[:1] in "<":  # the plain text is missing, or only names an object
+            rendered = rendered or convert_html(cell_text(data["text/html"]), "", full_page=True).markdown
+        if rendered:
+            yield f"Output:\n\n{nested(rendered)}"
+        elif text:
+            yield f"Output:\n\n{fenced(text)}"
+        else:
+            yield f"[Output: {literal(', '.join(data))}]"
+
+
+def notebook_page(download: Download) -> Page:
+    notebook = parse_json(download.text())
+    try:
+        cells = notebook["nbformat"] and notebook["cells"]
+        about = notebook["metadata"].get("language_info", {})
+        language = re.sub(r"[^\w+#]", "", about.get("name", ""))
+        blocks = [block for cell in cells for block in cell_blocks(cell, language)]
+    except (AttributeError, LookupError, TypeError):  # JSON of some other kind
+        return text_page(download)
+    return download.page(Document(join_filled("\n\n", *blocks) or "The notebook is empty."), Facts())
+
+
+def feed_field(element: Any, *names: str) -> Any:
+    """The first of these children that has any text, whatever their namespace, or else an empty element."""
+    for name in names:
+        for child in element.iterfind("{*}" + name):
+            if feed_text(child):
+                return child
+    return etree.Element("none")
+
+
+def field_text(element: Any, *names: str) -> str:
+    return feed_text(feed_field(element, *names))
+
+
+def feed_text(element: Any) -> str:
+    return "".join(element.itertext()).strip()
+
+
+def feed_html(element: Any) -> str:
+    """RSS holds HTML. Atom says what it holds, and by default that is text."""
+    kind = element.get("type", "text" if "Atom" in element.tag else "html")
+    if kind == "xhtml":
+        return etree.tostring(element, encoding="unicode", with_tail=False)
+    return escape_html(feed_text(element)) if kind == "text" else feed_text(element)
+
+
+def feed_link(entry: Any, url: str, *paths: str) -> str:
+    """The address at the first of these XPaths that has one."""
+    references = filter(None, (entry.xpath(f"normalize-space({path})") for path in paths))
+    return next((link_target(absolute(url, reference)) for reference in references), "")
+
+
+def feed_entry(entry: Any, url: str) -> str:
+    link = feed_link(entry, url, *ENTRY_LINKS)
+    date = short_date(field_text(entry, "pubDate", "published", "updated", "date"))
+    about = join_filled(", ", literal(date), link, feed_link(entry, url, ENCLOSURE))
+    content = feed_field(entry, "encoded", "content", "description", "summary", "*/{*}description")
+    body = convert_html(feed_html(content), link or url, full_page=True).markdown
+    title = unescape(field_text(entry, "title")[:500])
+    heading = f"## {literal(title) or '(no title)'}"
+    return join_filled("\n\n", heading, about, nested(body))
+
+
+def feed_page(download: Download) -> Page:
+    parser = etree.XMLParser(encoding="utf-8", recover=True, resolve_entities=False, huge_tree=True)
+    xml = SURROGATE_REFERENCE.sub("", download.text().lstrip())
+    root = etree.fromstring(xml.encode(), parser)
+    entries: Any = [] if root is None else root.xpath(FEED_ENTRIES)
+    if not entries:
+        return text_page(download)
+    written = (feed_entry(entry, download.url) for entry in entries[:MAX_FEED_ENTRIES])
+    texts = fitting(written, most_chars(download.body), len)
+    if len(texts) < len(entries):
+        texts.append(f"[Cut: only the first {len(texts):,} of {len(entries):,} entries are here.]")
+    document = Document("\n\n".join(texts))
+    facts = Facts(field_text(root, "title", "channel/{*}title"))
+    return download.page(document, facts, warning=require_legible(download, document))
+
+
+def nested(markdown: str) -> str:
+    """A post, made unable to pose as another post or to swallow the next: headings lowered, fences closed."""
+
+    def lowered(match: Match) -> str:
+        hashes = "#" * min(heading_level(match) + 2, 6)
+        return f"{hashes} {match['title'] or match['underlined']}"
+
+    markdown = Document(cleaned(markdown)).rewritten(HEADING_LINE, lowered)
+    return Document(markdown).whole().text()
+
+
+# --- Choosing one ---
+
+Converter = Callable[[Download], Page]
+MARKUP_EFFORT = 8  # a byte of a feed, a notebook or Markdown may cost as much as this many of plain text
+DOCUMENT_START = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
+# Shown unaltered with full_page.
+RENDERED_FORMATS: dict[str, Converter] = {
+    r"""\s*+\{\s*+"(?:cells|nbformat|metadata)"\s*+:""": notebook_page,
+    r"\s*+(?:<[?!][^>]*+>[\s\]>]*+)*+<(?:rss|feed|rdf:RDF)\b": feed_page,
+}
+
+
+def converter_for(download: Download) -> Converter:
+    """By how the download begins, and only then by its label, which is often wrong."""
+    label, start = download.content_type, download.text(2000)
+    if start.lstrip().startswith("%PDF-") or ("pdf" in label and "%PDF-" in start):
+        return pdf_page
+    if download.body.startswith(DOCUMENT_START):
+        return office_page
+    if not start.lstrip().startswith("<") and is_binary(start):
+        raise binary_failure(label)
+    for pattern, converter in RENDERED_FORMATS.items():
+        if re.match(pattern, start):
+            return text_page if download.full_page else converter
+    if "html" in label or (HTML_START.match(start) and not re.search("text/|xml$", label)):
+        return html_page
+    is_file = download.full_page or TEXT_PATH.search(download.file_name)
+    return offered_page if "markdown" in label and not is_file else text_page
+
+
+def effort(download: Download, converter: Converter) -> float:
+    """What a conversion may cost, in bytes of plain text that would take as long."""
+    if converter in (pdf_page, office_page):
+        return math.inf  # their libraries have no bound on time or memory
+    if converter is text_page:
+        return len(download.body)
+    if converter is html_page:  # most bytes of a large page are scripts, which cost little
+        return len(download.body) / 2 + 50 * download.body.count(b"<")
+    return MARKUP_EFFORT * len(download.body)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Markdown
+#
+# Writes text, links and code as CommonMark, so that a stranger's text stays text.
+# ---------------------------------------------------------------------------------------------------------------------
 
 SITE = re.compile(r"https?://[^/?#]+")
 PLAIN_PATH = re.compile(r"(?:/[\w%-][\w%.-]*+)++/?")
 ADDRESS = re.compile(r"(?i:https?|ftp|mailto):|[^:/]*+(?:/|$)")
+LOOKS_INLINE = re.compile(
+    r"""[\\`*_<&\]~](?:
+        (?<=\\)(?![^\W_]|\s) | (?<=`) | (?<=\*)(?:(?<!\s\*)|(?!\s)) | (?<=_)(?<![^\W_]_)(?<!__)_*(?=\S) | (?<=~)(?=~)
+        | (?<=<)(?=[A-Za-z/!?]) | (?<=&)(?=\#?\w{1,32};) | (?<=\])(?=\())""",
+    re.X,
+)
+LOOKS_LIKE_BLOCK = re.compile(
+    r"(?:\d{1,9}(?=[.)](?: |$))|(?=#{1,6}(?: |$)|>|[-+*](?: |$)|[-=_*|: ]+$(?<![|:])|[-|: ]{3,}$|\[[^\]]{1,999}\]:))"
+)
+UNSAFE_IN_URL = re.compile(r"[\s<>\\|`\x00-\x1f()]")
+BALANCED = re.compile(r"[^()]*+(?:\([^()]*+\)[^()]*+)*+")
 
 
 def absolute(base: str, reference: str) -> str:
@@ -734,6 +6050,53 @@ def absolute(base: str, reference: str) -> str:
         except ValueError:
             return ""
     return url if len(url) <= MAX_URL_CHARS and ADDRESS.match(url) else ""
+
+
+def escape_inline(text: str) -> str:
+    return LOOKS_INLINE.sub(lambda match: "\\" + "\\".join(match[0]), text)
+
+
+def escape_block(line: str) -> str:
+    match = LOOKS_LIKE_BLOCK.match(line)
+    return f"{match[0]}\\{line[match.end() :]}" if match else line
+
+
+def literal(text: str) -> str:
+    """Any text as one line of Markdown that reads as that text."""
+    return escape_block(escape_inline(one_line(text)))
+
+
+def link_target(url: str) -> str:
+    """A URL that can neither end a Markdown link nor break out of it."""
+    if not UNSAFE_IN_URL.search(url):
+        return url
+    safe = "()" if BALANCED.fullmatch(url) else ""
+    return UNSAFE_IN_URL.sub(lambda match: quote(match[0], safe=safe), url)
+
+
+def backticks(code: str, least: int) -> str:
+    """A run of backticks that the code does not hold."""
+    longest = max(map(len, re.findall("`+", code)), default=0)
+    return "`" * max(least, longest + 1)
+
+
+def fenced(code: str, language: str = "") -> str:
+    fence = backticks(code, 3)
+    return f"{fence}{language}\n{code}\n{fence}"
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# HTML to Markdown
+#
+# A page is parsed into marked nodes, mended where its look depends on styles or scripts, pruned to its main content,
+# and written out. Sizes count characters of text.
+# ---------------------------------------------------------------------------------------------------------------------
+
+LITTLE_TEXT = 300  # characters, as are all sizes here: a paragraph or two
+WORD_CHARS = 8  # up to here an element is a mark, a number or one word
+LABEL_CHARS = 100  # up to here an element is a label or a button, not text
+LINE_CHARS = 200  # a title, a question, or the line that signs a post, is no longer
+BOX_CHARS = 1500  # nor is a box beside the text
 
 
 # --- Marks: what an element's tag and attributes say that it is ---
@@ -845,7 +6208,6 @@ STYLE_SIGNS = {
 }
 SIGN_ATTRIBUTES = word_set("aria-hidden class data-diff hidden itemprop role style type")
 SIGN_CHARS = 300  # the rest of a longer attribute is not read
-CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 ONLY_LETTERS = re.sub(rb"[^a-z]", b" ", bytes(range(256)))
 # Classes that tell a state, a style or a topic, not what the element is: has-sidebar, md:top-nav, tag-cookies.
 DESCRIBING_CLASS = re.compile(
@@ -1270,18 +6632,6 @@ NOT_NEW = re.compile("Used|Refurbished|Damaged")
 THOUSANDS_MARK = re.compile(r"[.,](?=\d{3}[.,])|,(?=\d{3}$)")
 NUMBERED_PAGE = re.compile(r"(?:page|paged|pg|seite|start|offset)[=/_-]?\d|[/,_-]\d\d?(?:\.\w+|/)?$", re.I)
 REFRESH = re.compile(r"""([0-5]?)(?:\.\d*)? ?[;,] ?(?:url ?= ?)?["']?(.+?)["']?""", re.I)
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What a page states about itself, as plain text."""
-
-    title: str = ""
-    author: str = ""
-    published: str = ""
-    price: str = ""
-    next_page: str = ""
-    is_paid: bool = False
 
 
 def dicts(value: Json) -> list[Json]:
@@ -2190,15 +7540,6 @@ class Selector:
 BREAK = "\0<br>\0"
 RAISED_BEFORE_DIGIT = re.compile(r"\0([\^_])([^\0(]+)\0(?=\d)")  # 2^(3)4 is not 2^34
 FRACTION = re.compile(r"\0\^(\d+)\0[/⁄]\0\\_(\d+)\0")  # a superscript, a slash and a subscript
-LOOKS_INLINE = re.compile(
-    r"""[\\`*_<&\]~](?:
-        (?<=\\)(?![^\W_]|\s) | (?<=`) | (?<=\*)(?:(?<!\s\*)|(?!\s)) | (?<=_)(?<![^\W_]_)(?<!__)_*(?=\S) | (?<=~)(?=~)
-        | (?<=<)(?=[A-Za-z/!?]) | (?<=&)(?=\#?\w{1,32};) | (?<=\])(?=\())""",
-    re.X,
-)
-LOOKS_LIKE_BLOCK = re.compile(
-    r"(?:\d{1,9}(?=[.)](?: |$))|(?=#{1,6}(?: |$)|>|[-+*](?: |$)|[-=_*|: ]+$(?<![|:])|[-|: ]{3,}$|\[[^\]]{1,999}\]:))"
-)
 # TeX that a page leaves in its text for a script to typeset. Each form ends at the next delimiter of its kind.
 TEX_IN_TEXT = re.compile(
     r"""(?<!\\)( \\\( (?:[^\\\0]|\\[^()\0])++ \\\) | \\\[ (?:[^\\\0]|\\[^\[\]\0])++ \\\] | \$\$ [^$\0]++ \$\$
@@ -2206,46 +7547,11 @@ TEX_IN_TEXT = re.compile(
         | \\begin\{ (?:[^\\\0]|\\(?!begin|end)[^\0])++ \\end\{[\w*]+\} )""",
     re.X,
 )
-UNSAFE_IN_URL = re.compile(r"[\s<>\\|`\x00-\x1f()]")
-BALANCED = re.compile(r"[^()]*+(?:\([^()]*+\)[^()]*+)*+")
-
-
-def escape_inline(text: str) -> str:
-    return LOOKS_INLINE.sub(lambda match: "\\" + "\\".join(match[0]), text)
-
-
-def escape_block(line: str) -> str:
-    match = LOOKS_LIKE_BLOCK.match(line)
-    return f"{match[0]}\\{line[match.end() :]}" if match else line
-
-
-def literal(text: str) -> str:
-    """Any text as one line of Markdown that reads as that text."""
-    return escape_block(escape_inline(one_line(text)))
 
 
 def tex_markup(tex: str) -> str:
     """TeX is not escaped, but it ignores spaces, and those keep it from holding a tag or a link."""
     return "\0" + re.sub(r"(?<=<)(?=[A-Za-z/!?])|(?<=\])(?=\()", " ", tex).replace("`", "‘") + "\0"
-
-
-def link_target(url: str) -> str:
-    """A URL that can neither end a Markdown link nor break out of it."""
-    if not UNSAFE_IN_URL.search(url):
-        return url
-    safe = "()" if BALANCED.fullmatch(url) else ""
-    return UNSAFE_IN_URL.sub(lambda match: quote(match[0], safe=safe), url)
-
-
-def backticks(code: str, least: int) -> str:
-    """A run of backticks that the code does not hold."""
-    longest = max(map(len, re.findall("`+", code)), default=0)
-    return "`" * max(least, longest + 1)
-
-
-def fenced(code: str, language: str = "") -> str:
-    fence = backticks(code, 3)
-    return f"{fence}{language}\n{code}\n{fence}"
 
 
 def escape_text(text: str) -> str:
@@ -2509,20 +7815,6 @@ def is_described(image: Node, alt: str) -> bool:
 
 
 # --- Writing ---
-
-
-@dataclass(slots=True)
-class Section:
-    """A heading with all that is under it, or, at level 0, a term with its definition."""
-
-    title: str
-    start: int
-    end: int
-    level: int = 0
-    parent: Section | None = None
-
-    def holds(self, offset: int) -> bool:
-        return self.start <= offset < self.end
 
 
 @dataclass
@@ -3100,5258 +8392,6 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
 def html_to_markdown(html: str, url: str = "") -> str:
     """The main content of a page as CommonMark, with its links made absolute against `url`."""
     return convert_html(html, url).markdown
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Documents
-#
-# For later sections: the helpers for text and markup, Document, Part, Page, and those that pick passages.
-# ---------------------------------------------------------------------------------------------------------------------
-
-FENCE_LINE = re.compile(
-    r"""^ (?P<margin>[ \t>]{0,40}+) (?P<bullets>(?:(?:[-*+]|\d{1,9}[.)])[ ]){0,6})
-        (?P<mark>`{3,100}+(?=[^`\n]*+$)|~{3,100}+) (?P<label>.*)""",
-    re.M | re.X,
-)
-HEADING_LINE = re.compile(
-    r"""^(?: [ ]{0,3} (?:\d{1,9}\.[ ])? (?P<hashes>\#{1,6}) [ \t]++ (?P<title>\S.*)
-           | (?<![^\n]\n) (?P<underlined>[^\s|>`~].{0,300}+) \n (?P<rule>={3,}+|-{3,}+) [ \r]*+$ )""",
-    re.M | re.X,
-)
-NUMBERED_HEADING = re.compile(
-    r"""\n\r?\n (?P<title> (?:\d\d?|Appendix[ ][A-Z]|[A-Z](?=\.\d)) (?P<subsection>(?:\.\d\d?){0,5}) \.?
-        [ ]{1,9} [^\W\da-z].{0,80} ) (?<![.,:;\r]) (?=\r?\n)""",
-    re.X,
-)
-# A paragraph that is one name, or that begins with one in bold, with the further forms of that term below it.
-TERM_LINE = re.compile(
-    r"(?<=\n\n)(?P<bold>\*\*)?(?P<name>(?(bold)[^*\n]++|\S++))(?(bold).*+)\n\n(?:\*\*(?P=name).*+\n\n)*+"
-)
-TITLE_MARKUP = re.compile(r"\\(\W|_)|\*\*|[`¶]| #++\s*+$")
-UNDERLINE_LEVELS = {"=": 1, "-": 2}
-BLANK_LINES = re.compile(r"\n(?:[ \t\r]*+\n)++")
-PIPE_TABLE = re.compile(r"^(?P<head>\|.{0,2000}+\n\|[-:| ]{1,2000}+\n)(?:\|.*+\n?)*+", re.M)
-BREAKS = ("\n\n", "\n\r\n", "\n", ". ", "。", " ")  # where text may be cut, the best first
-# An escape, a code span, or a link. No part of it runs past the start of the next, which keeps the search linear.
-INLINE_MARKUP = re.compile(
-    r"""(?=[\\`!\[])  # a quick test of the first character, which halves the time
-      (?: \\(?P<escaped>[!-/:-@\[-`{-~])
-        | (?<!`)(?P<ticks>`{1,9})(?!`) (?P<code>[^\n]{1,999}?) (?<!`)(?P=ticks)(?!`)
-        | (?P<opening>!?\[) (?P<label>(?:[^\[\]\\\n]++ | \\. | \[(?:[^\[\]\\\n]++ | \\.)*+\])*+)
-          \]\( (?P<target>(?:[^()\n]++ | \([^()\n]*+\))*+) \) )""",
-    re.X,
-)
-# Markup that is not to be shown is overwritten with this and not cut out, so that offsets hold with links and without.
-FILLER = "\0"
-PASSAGE_CHARS = 700
-SHORTEST_PASSAGE_CHARS = 150
-LEAD_IN_CHARS = 80  # a shorter paragraph, like a term or "For example:", goes with the one after it
-# A list, a table, code, a term or indented text belongs to the paragraph that introduces it.
-INTRODUCED_BLOCK = re.compile(r"[ \t]*+(?:[-*+•o] |\d{1,3}[.)] |\||```|~~~|\*\*.*\*\*\n)|  (?! )")
-LEADS_ON = re.compile(r"(?::|\n\n|--- \|\n)\Z")  # the end of a paragraph or of a table's header
-
-start_of = attrgetter("start")
-
-
-def clip(text: str, most: int) -> str:
-    if len(text) <= most:
-        return text
-    return text[: most - 1].rstrip() + "…" if most > 0 else ""
-
-
-def fitting(items: Iterable[T], budget: int, size: Callable[[T], int]) -> list[T]:
-    """The first items whose sizes fit in the budget."""
-    kept = []
-    for item in items:
-        budget -= size(item)
-        if budget < 0:
-            break
-        kept.append(item)
-    return kept
-
-
-def spaced_size(text: str) -> int:
-    return len(text) + 2
-
-
-def share_fairly(shows: Sequence[Callable[[int], str]], budget: int) -> list[str]:
-    """Give each an equal part of the budget, and what the short ones leave to the long ones."""
-    texts = [show(budget) for show in shows]
-    shortest_first = sorted(range(len(texts)), key=lambda index: len(texts[index]))
-    for done, index in enumerate(shortest_first):
-        share = budget // (len(texts) - done)
-        if len(texts[index]) > share:
-            texts[index] = shows[index](share)
-        budget -= len(texts[index])
-    return texts
-
-
-def mask_link(match: Match) -> str:
-    """Leave of a link only its label, and nothing of an image. E[X](t) is no link."""
-    if not re.search(r"[/:#.]", match["target"] or ""):
-        return match[0]
-    label = INLINE_MARKUP.sub(mask_link, match["label"]) if match["opening"] == "[" else ""
-    return (FILLER + label).ljust(len(match[0]), FILLER)
-
-
-def without_links(markdown: str) -> str:
-    return INLINE_MARKUP.sub(mask_link, markdown).replace(FILLER, "")
-
-
-def heading_level(match: Match) -> int:
-    if hashes := match["hashes"]:
-        return len(hashes)
-    return UNDERLINE_LEVELS[match["rule"][0]]
-
-
-def heading_title(match: Match) -> str:
-    markdown = match["title"] or match["underlined"]
-    text = TITLE_MARKUP.sub(r"\1", without_links(markdown[:1000]))
-    return clip(one_line(text), 120)
-
-
-def closes(line: Match, opening: Match) -> bool:
-    """Whether a line that looks like a fence ends the block that another began."""
-    if line["bullets"] or line["label"].strip():
-        return False
-    indent = opening["margin"] + opening["bullets"]
-    margin = line["margin"]
-    if margin.count(">") != indent.count(">") or len(margin) > len(indent) + 3:
-        return False
-    return line["mark"].startswith(opening["mark"])
-
-
-@dataclass(frozen=True, slots=True)
-class Fence:
-    """A block of code, with the lines that reopen and close it around a cut. An unclosed one ends past the text."""
-
-    start: int
-    end: int
-    opening: str
-    closing: str
-
-
-def fence_from(line: Match, end: int) -> Fence:
-    margin, bullets, mark, label = line.groups()
-    bare = margin + " " * len(bullets) + mark
-    return Fence(line.start(), end, opening=bare + label[:20].rstrip(), closing=bare)
-
-
-def last_break(text: str, start: int, stop: int) -> int:
-    """The best place for a cut in the last two thirds of a stretch."""
-    earliest = start + (stop - start) // 3
-    for mark in BREAKS:
-        at = text.rfind(mark, earliest, stop)
-        if at >= 0:
-            return at + len(mark)
-    return stop
-
-
-def last_begun(items: Sequence[T], offset: int) -> T | None:
-    index = bisect_right(items, offset, key=start_of)
-    return items[index - 1] if index else None
-
-
-@dataclass(frozen=True, eq=False)
-class Document:
-    """A page's text, with the landmarks that views need. Offsets count characters from its start."""
-
-    text: str
-    is_markdown: bool = True
-    is_file: bool = False  # it is as it came, so its line numbers hold
-    columns: str = ""  # the first line of a CSV file
-    anchors: Mapping[str, int] = field(default_factory=dict)
-    entries: Sequence[Section] = ()
-
-    @cached_property
-    def fences(self) -> list[Fence]:
-        fences = []
-        opening = None
-        has_marks = "```" in self.text or "~~~" in self.text  # a long search in vain would hold up every thread
-        for line in FENCE_LINE.finditer(self.text) if self.is_markdown and has_marks else ():
-            if not opening:
-                opening = line
-            elif closes(line, opening):
-                fences.append(fence_from(opening, line.end()))
-                opening = None
-        if opening:
-            fences.append(fence_from(opening, len(self.text) + 1))
-        return fences
-
-    @cached_property
-    def headings(self) -> list[Section]:
-        headings: list[Section] = []
-        parent = None
-        for start, level, title in sorted(self.marked_headings() + self.numbered_headings()):
-            while parent and parent.level >= level:
-                parent.end = start
-                parent = parent.parent
-            parent = Section(title, start, len(self.text), level, parent)
-            headings.append(parent)
-        return headings
-
-    def marked_headings(self) -> list[tuple[int, int, str]]:
-        """The offset, level and title of each of Markdown's headings."""
-        lines = HEADING_LINE.finditer(self.text) if self.is_markdown else ()
-        marked = (line for line in lines if not self.is_preformatted(line.start()))
-        return [(line.start(), heading_level(line), heading_title(line)) for line in marked]
-
-    def numbered_headings(self) -> list[tuple[int, int, str]]:
-        """The same for lines like "5.2. Ping" in preformatted text. With no subsection among them, they are a list."""
-        lines = [line for line in NUMBERED_HEADING.finditer(self.text) if self.is_preformatted(line.start("title"))]
-        if not any(line["subsection"] for line in lines):
-            return []
-        return [(line.start("title"), 2 + line["subsection"].count("."), one_line(line["title"])) for line in lines]
-
-    def is_preformatted(self, offset: int) -> bool:
-        return not self.is_markdown or bool(self.fence_at(offset))
-
-    @cached_property
-    def bare_terms(self) -> list[Section]:
-        """Definitions under a plain or bold line. Such a line is a term if an anchor or a table's row has its name."""
-        names = {*self.anchors, *(entry.title for entry in self.entries)}
-        lines = [line for line in TERM_LINE.finditer(self.text) if line["name"] in names]
-        ends = sorted([*map(re.Match.start, lines), *map(start_of, self.headings), len(self.text)])
-        return [Section(line["name"], line.start(), ends[bisect_right(ends, line.start())]) for line in lines]
-
-    @cached_property
-    def line_starts(self) -> list[int]:
-        """And last, where the text ends."""
-        lines = io.StringIO(self.text, newline="")
-        return list(accumulate(map(len, lines), initial=0))
-
-    @cached_property
-    def tables(self) -> list[Match]:
-        return list(PIPE_TABLE.finditer(self.text))
-
-    @cached_property
-    def unlinked(self) -> Document:
-        return replace(self, text=self.rewritten(INLINE_MARKUP, mask_link))
-
-    def whole(self) -> Part:
-        return Part(self, 0, len(self.text))
-
-    def rewritten(self, pattern: re.Pattern[str], rewrite: Callable[[Match], str]) -> str:
-        """The text with a substitution made wherever it is Markdown and not a block of code."""
-
-        def outside_code(match: Match) -> str:
-            return match[0] if self.fence_at(match.start()) else rewrite(match)
-
-        return pattern.sub(outside_code, self.text) if self.is_markdown else self.text
-
-    def line_at(self, offset: int) -> Part:
-        index = bisect_right(self.line_starts, min(offset, len(self.text) - 1))
-        return Part(self, self.line_starts[index - 1], self.line_starts[index])
-
-    def fence_at(self, offset: int) -> Fence | None:
-        """The fence that a cut at this offset would split."""
-        fence = last_begun(self.fences, offset - 1)
-        return fence if fence and offset < fence.end else None
-
-    def entries_at(self, offset: int) -> list[Section]:
-        """The definitions that hold an offset, the outermost first."""
-        entries: list[Section] = []
-        entry = last_begun(self.entries, offset)
-        while entry:
-            if offset < entry.end:
-                entries.insert(0, entry)
-            entry = entry.parent
-        return entries
-
-    def table_head(self, offset: int) -> str:
-        """The header of the table in whose midst a row starts."""
-        if not self.text.startswith("|", offset):
-            return self.columns if offset > self.text.find(self.columns.strip()) else ""
-        index = bisect_right(self.tables, offset, key=re.Match.end)
-        is_inside = index < len(self.tables) and self.tables[index].end("head") <= offset
-        return self.shown(self.tables[index]["head"]) if is_inside else ""
-
-    def shown(self, text: str) -> str:
-        return text.replace(FILLER, "") if self.is_markdown else text
-
-    def reach(self, start: int, size: int) -> int:
-        """The offset up to which that many characters are shown, and at least one."""
-        size = max(size, 1)
-        if not self.is_markdown or FILLER not in self.text[start : start + size]:
-            return start + size
-        shown = re.compile(rf"(?:\0*+[^\0]){{0,{size}}}+\0*+").match(self.text, start)
-        return shown.end() if shown else start
-
-    def is_bare(self, start: int, end: int) -> bool:
-        """Whether there is only one line, like a heading with no text."""
-        return "\n" not in self.text[start:end].strip()
-
-    @cached_property
-    def passages(self) -> dict[Span, str]:
-        """The page in spans of a paragraph or a few, none across a heading or a term, each as a search sees it."""
-        starts = {section.start for section in chain(self.headings, self.entries)}
-        passages = {}
-        for start, end in pairwise(sorted({0, *starts, len(self.text)})):
-            for part in Part(self, start, end).split():
-                passages[part.start, part.end] = part.searchable()
-        return passages
-
-    @cached_property
-    def unit_starts(self) -> list[int]:
-        """The offsets of the paragraphs that begin a new thought, and the length of the text."""
-        starts = [0]
-        for before, paragraph in pairwise(self.whole().paragraphs()):
-            is_announced = before.shown().rstrip().endswith((":", "**"))
-            if not is_announced and not INTRODUCED_BLOCK.match(self.text, paragraph.start):
-                starts.append(paragraph.start)
-        return [*starts, len(self.text)]
-
-
-@dataclass(frozen=True, slots=True)
-class Part:
-    """A stretch of a document."""
-
-    document: Document
-    start: int
-    end: int
-
-    def between(self, start: int, end: int) -> Part:
-        """What this part has of another stretch."""
-        return Part(self.document, max(start, self.start), min(end, self.end))
-
-    def headings(self) -> list[Section]:
-        return [each for each in self.document.headings if self.start <= each.start < self.end]
-
-    def paragraphs(self) -> Iterator[Part]:
-        start = self.start
-        for gap in BLANK_LINES.finditer(self.document.text, self.start, self.end):
-            if not self.document.fence_at(gap.start()):
-                if gap.start() > start:
-                    yield self.between(start, gap.end())
-                start = gap.end()
-        if self.document.text[start : self.end].strip():
-            yield self.between(start, self.end)
-
-    def shown(self) -> str:
-        return self.document.shown(self.document.text[self.start : self.end])
-
-    def text(self) -> str:
-        """With any fence that its ends split opened and closed again."""
-        document = self.document
-        text = self.shown()
-        if fence := document.fence_at(self.start):
-            text = f"{fence.opening}\n{text}"
-        if fence := document.fence_at(self.end):
-            text = text.removesuffix("\n") + f"\n{fence.closing}"
-        return text.rstrip() if document.is_markdown else text
-
-    def cut(self, budget: int) -> Part:
-        """As much of its beginning as fits, ending between blocks, or else lines, sentences or words."""
-        document, start = self.document, self.start
-        if document.reach(start, budget) >= self.end and len(self.text()) <= budget:
-            return self
-        if fence := document.fence_at(start):
-            budget -= len(fence.opening) + 1
-        stop = min(self.end, document.reach(start, budget))
-        if fence := document.fence_at(stop):
-            fits_next_time = fence.end - fence.start <= budget
-            if fence.start > start and (fits_next_time or stop - fence.start < SHORTEST_PASSAGE_CHARS):
-                return self.between(start, fence.start)
-            stop = max(start + 1, stop - len(fence.closing) - 1)
-        stop = last_break(document.text, start, stop)
-        heading = last_begun(document.headings, stop - 1)
-        if heading and heading.start > start and document.is_bare(heading.start, stop):
-            stop = heading.start  # a heading goes with its text
-        return self.between(start, stop)
-
-    def pieces(self, size: int) -> Iterator[Part]:
-        rest = self
-        while rest.start < rest.end:
-            piece = rest.cut(size)
-            yield piece
-            rest = rest.between(piece.end, rest.end)
-
-    def split(self) -> Iterator[Part]:
-        """Into passages: short paragraphs are joined, and long ones are cut into pieces of like size."""
-        start = size = 0
-        for paragraph in self.paragraphs():
-            if not size:
-                start = paragraph.start
-            added = len(paragraph.shown())
-            size += added
-            if size <= PASSAGE_CHARS and paragraph.end == self.end:
-                yield self.between(start, paragraph.end)
-            elif paragraph.end == self.end or (size > SHORTEST_PASSAGE_CHARS and added > LEAD_IN_CHARS):
-                even_size = size / math.ceil(size / PASSAGE_CHARS)
-                yield from self.between(start, paragraph.end).pieces(int(even_size * 1.2))  # to end at a sentence
-                size = 0
-
-    def completed(self, most: float) -> Part:
-        """The passage with the rest of its section, definition, list, table or code, if that fits in `most`."""
-        document, start, end = self.document, self.start, self.end
-        starts = document.unit_starts
-        unit = Part(document, starts[bisect_right(starts, start) - 1], starts[bisect_left(starts, end)])
-        heading = last_begun(document.headings, start)
-        for around in (heading, *document.entries_at(start), unit, document.fence_at(start)):
-            if around and around.end - around.start <= most:
-                return document.whole().between(around.start, max(around.end, end))
-        if LEADS_ON.search(self.shown()):
-            end = unit.between(end, unit.end).cut(PASSAGE_CHARS).end
-        return Part(document, start, end)
-
-    def searchable(self) -> str:
-        """Its words, with those of the heading, the terms and the table header that it stands under."""
-        heading = last_begun(self.document.headings, self.start)
-        titles = [section.title for section in (heading, *self.terms_above()) if section]
-        return folded(" ".join([*titles, self.document.table_head(self.start), self.shown()]))
-
-    def terms_above(self) -> list[Section]:
-        return [entry for entry in self.document.entries_at(self.start) if entry.start < self.start]
-
-    def path(self) -> str:
-        """The headings that it stands under, and the term or the page of a PDF that it is in."""
-        titles: list[str] = []
-        heading = last_begun(self.document.headings, self.start)
-        while heading and len(titles) < 3:
-            titles.insert(0, clip(heading.title, 35 if titles else 70))
-            heading = heading.parent
-        path = " > ".join(titles)
-        terms = [clip(term.title, 35) for term in self.terms_above()[:2] if term.title[:30] not in path]
-        return join_filled(" > ", path, *terms)
-
-    def labelled(self, lines: str = "") -> str:
-        """Under a label that marks the gap before it, and says where it is."""
-        label = join_filled(" | ", self.path(), lines, f"offset={self.start}")
-        table_head = self.document.table_head(self.start)
-        return f"[… {label}]\n{table_head}{self.text()}".rstrip()
-
-
-@dataclass(frozen=True)
-class Page:
-    url: str
-    reader: str
-    document: Document
-    facts: Facts = field(default_factory=Facts)
-    omitted: frozenset[str] = frozenset()  # the ids of text outside the main content
-    warning: str = ""  # for the header of every reply
-    doubt: str = ""  # why this may not be the page that was asked for
-    refresh: str = ""  # the URL that it sends the reader on to
-    is_second_hand: bool = False  # others made the Markdown, so the page's ids and terms are lost
-    html: Download | None = None  # what its main content was selected from
-    in_full: Page | None = None  # the full page, where this lacks something that a request seeks
-    given_offsets: set[int] = field(default_factory=set)  # those that replies have given out for this reading
-
-    @property
-    def has_more(self) -> bool:
-        """Whether the full page may have text that this lacks."""
-        return self.is_second_hand or self.html is not None
-
-    def memory(self) -> int:
-        """The bytes that it takes, once views have added their landmarks and their copies of the text."""
-        document = self.document
-        names = [self.url, *vars(self.facts).values(), *self.omitted, *document.anchors]
-        names += [entry.title for entry in document.entries]
-        copies = [document.text] * 3
-        landmarks = document.text.count("\n") + len(names)
-        source_bytes = len(self.html.body) if self.html else 0
-        return sum(map(sys.getsizeof, names + copies)) + 200 * landmarks + source_bytes
-
-
-# --- Ranking ---
-
-# Punctuation, rather than \W, which would split Hindi and Thai words at their vowel signs.
-PUNCTUATION = re.compile(r"[\s!-/:-@\[-`{-~\xa1-\xbf\u060c\u061b\u061f\u0964\u2000-\u206f\u3000-\u3004\u3008-\u301f]+")
-ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05c7\u0640\u064b-\u065f]")
-QUERY_WORD = re.compile(
-    r"""(?P<ideographs>[\u3040-\u9fff]+) | (?P<unspaced>[\u0e00-\u109f\u1780-\u17ff]+) | (?P<abjad>[\u0590-\u08ff]+)
-      | [^ \u3040-\u9fff\u0e00-\u109f\u1780-\u17ff]+""",
-    re.X,
-)
-MAX_QUERY_GRAMS = 400  # each is a pass over the page
-MAX_CANDIDATES = 60
-SATURATION = 0.9  # this and the next are BM25's k1 and b
-LENGTH_PENALTY = 0.75
-FEWEST_TEXTS = 20  # on a shorter page, no word is known to be common
-WORD_SHARE = 0.6  # any text shares a few n-grams with any query, so a word counts only if this much of it is there
-
-# An answer often stands next to the words asked for, so a passage gets these shares of its neighbours' scores.
-SHARE_OF_PREVIOUS = 0.3
-SHARE_OF_NEXT = 0.2
-LEAD_BONUS = 0.3  # a share of the best score, for a match at the very start, where a page gives its main facts
-LEAD_BONUS_CHARS = 4_000  # the offset at which half of that bonus is left
-LATER_HIT_FACTOR = 0.94  # each hit of a search counts this much less than the one above it
-WEAKEST_SHARE = 0.4  # the share of the best score that a passage needs
-WEAKEST_SHARE_STEP = 0.005  # what is added to that share for each place down the ranking
-WHOLE_CHARS = 5_000  # the longest page, section, list or code that comes whole with the best passage
-WHOLE_SHARE = 0.7  # the most of a small reply that it may take
-SHORT_HIT_CHARS = 3_000  # the longest top hit that is given whole
-
-# The words that make a question of a topic, in English and German. In other languages, being common discounts them.
-QUESTION_WORDS = word_set("""
-    a about all an and any are as at be been by can could did do does don for from get has have how i if in into is it
-    its list many me much my not of on or s should t tell than that the their there these they this to us use used using
-    was we were what when where which who whom whose why will with would you your
-    auf bei das dem den der des die ein eine einem einen einer es fur gibt hat ich im ist kann man mit nach oder sich
-    sind und von wann war warum welche welchem welchen welcher welches wer werden wie wird wo wurde wurden zu""")
-SPACED_WORD = re.compile(r"[^\s,;/'’\u0e00-\u109f\u1780-\u17ff\u3000-\u9fff\uff00-\uffef]+")
-WORD_ENDING = re.compile(r"(?<=\w{4})\w{1,3}$")
-
-Word = list[str]  # as character n-grams, which match its inflections and compounds with no dictionary
-
-
-def folded(text: str) -> str:
-    """Text as it is compared: without case, accents or punctuation, and with a space around every word."""
-    chunks = re.findall(r"(?s).{1,500}", text)  # a run of accents takes quadratic time
-    decomposed = "".join(unicodedata.normalize("NFKD", chunk) for chunk in chunks)
-    letters = ACCENTS.sub("", decomposed).casefold()
-    return f" {PUNCTUATION.sub(' ', letters).strip()} "
-
-
-def grams(text: str, size: int) -> list[str]:
-    starts = range(len(text) - size + 1)
-    return [text[at : at + size] for at in starts] or [text]
-
-
-def query_words(query: str) -> Iterator[Word]:
-    words = folded(query).split()
-    telling = [word for word in words if word not in QUESTION_WORDS]
-    for match in QUERY_WORD.finditer(" ".join(telling or words)):
-        if match["ideographs"]:  # where words have no spaces between them, any run of characters may be one
-            yield from ([pair, pair, *pair] for pair in grams(match[0], 2))
-        elif match["unspaced"]:
-            yield from (grams(run, 3) for run in grams(match[0], 4))
-        else:
-            size = 3 if match["abjad"] else 4  # words without vowels are shorter
-            yield grams(f" {match[0]} ", size)[:30]
-
-
-def bm25(words: list[Word], texts: list[str]) -> list[float]:
-    """The score of each text by Okapi BM25, with the words' n-grams as its terms."""
-    lengths = list(map(len, texts))
-    mean = sum(lengths) / max(len(texts), 1)
-    norms = [SATURATION * (1 - LENGTH_PENALTY + LENGTH_PENALTY * length / mean) for length in lengths]
-    population = max(len(texts), FEWEST_TEXTS)
-    word_sizes = {gram: len(word) for word in words for gram in word}
-    scores = [0.0] * len(texts)
-    for gram, word_size in word_sizes.items():
-        counts = list(map(str.count, texts, repeat(gram)))
-        holders = len(texts) - counts.count(0)
-        rarity = math.log((population + 1) / (holders + 0.5))
-        weight = rarity / math.sqrt(word_size)  # or a long word would outweigh a rare one
-        for index, times in enumerate(counts):
-            if times:
-                scores[index] += weight * times / (times + norms[index])
-    return scores
-
-
-def shares_a_word(words: list[Word], texts: Iterable[str]) -> bool:
-    return any(sum(gram in text for gram in word) > len(word) * WORD_SHARE for text in texts for word in words)
-
-
-def scores_in_context(scores: list[float], parts: Iterable[Part]) -> Iterator[float]:
-    """Each passage's score, raised by its neighbours', by a place near the page's start, and by the search's order."""
-    bonus = max(scores) * LEAD_BONUS
-    pages = groupby(zip(parts, scores, strict=True), key=lambda pair: pair[0].document)
-    for order, (_, pairs) in enumerate(pages):
-        passages, own = zip(*pairs, strict=True)
-        for passage, previous, score, following in zip(passages, [0, *own], own, [*own[1:], 0], strict=False):
-            if score:
-                score += bonus / (1 + passage.start / LEAD_BONUS_CHARS)
-            yield (score + previous * SHARE_OF_PREVIOUS + following * SHARE_OF_NEXT) * LATER_HIT_FACTOR**order
-
-
-def rank(query: str, passages: Mapping[str, Part]) -> list[Part]:
-    """The passages that match a query, the best first."""
-    words = fitting(query_words(query), MAX_QUERY_GRAMS, len)
-    texts = list(passages)
-    if not shares_a_word(words, texts):
-        return []
-    scores = scores_in_context(bm25(words, texts), passages.values())
-    best = nlargest(MAX_CANDIDATES, zip(scores, texts, strict=True))
-    top_score, _ = best[0]
-    return [
-        passages[text]
-        for place, (score, text) in enumerate(best)
-        if score > top_score * (WEAKEST_SHARE + place * WEAKEST_SHARE_STEP)
-    ]
-
-
-def passages_in(scopes: Iterable[Part]) -> dict[str, Part]:
-    """Each passage under its searchable text, so that one that is repeated, even on another page, counts once."""
-    passages: dict[str, Part] = {}
-    for scope in scopes:
-        texts = scope.document.unlinked.passages
-        for start, end in texts:
-            if start < scope.end and end > scope.start:
-                part = scope.between(start, end)
-                passages.setdefault(texts.get((part.start, part.end)) or part.searchable(), part)
-    return passages
-
-
-def absent_words(query: str, scopes: list[Part]) -> list[str]:
-    """The telling words of a query that no scope has, with any ending or as part of another word."""
-    texts = passages_in(scopes)
-    absent = []
-    for word in dict.fromkeys(SPACED_WORD.findall(query)):
-        letters = folded(word).strip()
-        stem = WORD_ENDING.sub("", letters)
-        if letters not in QUESTION_WORDS and not any(stem in text for text in texts):
-            absent.append(word.strip('.?!:()"“”'))
-    return absent
-
-
-def absence_notes(place: str, words: list[str]) -> list[str]:
-    return [f"Not in {place}: {clip(literal(', '.join(words)), 80)}."] if words else []
-
-
-def narrowed(passage: Part, query: str, excess: int) -> Part:
-    """The best piece of a passage that is too long by so many characters."""
-    if excess <= 0:
-        return passage
-    room = len(passage.text()) - excess
-    pieces = list(passage.pieces(max(20, room * 2 // 3)))
-    best = rank(query, {piece.searchable(): piece for piece in pieces}) or pieces
-    return best[0]
-
-
-def choose_passages(ranked: list[Part], query: str, budget: int, measure: Callable[[str], int] = len) -> list[Part]:
-    """The passages that fit. The better one is, the more of what belongs with it comes along."""
-
-    @cache
-    def cost(part: Part) -> int:
-        return measure(f"\n\n{part.labelled()}")
-
-    chosen: list[Part] = []
-    most = min(WHOLE_CHARS, budget * WHOLE_SHARE)
-    best = narrowed(ranked[0], query, cost(ranked[0]) - budget)
-    for place, part in enumerate([best, *ranked[1:]]):
-        for form in (part.completed(most / (1 + place / 2)), part):
-            wider = merged([*chosen, form])
-            if sum(map(cost, wider)) <= budget:
-                chosen = wider
-                break
-    return chosen
-
-
-def merged(parts: Iterable[Part]) -> list[Part]:
-    """Each document's parts in their order, with those that touch made one."""
-    result: list[Part] = []
-    for part in sorted(parts, key=lambda part: (id(part.document), part.start)):
-        if result and part.document is result[-1].document and part.start <= result[-1].end:
-            before = result.pop()
-            part = Part(part.document, before.start, max(before.end, part.end))
-        result.append(part)
-    return result
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Page views
-#
-# For later sections: show_page, show_passages, has_place, slug.
-# ---------------------------------------------------------------------------------------------------------------------
-
-MORE_MATCHES = "\n\n[More matches: raise max_chars.]"
-FROM_FULL_PAGE = "From outside the main content (full_page=true)."
-BESIDE_CHARS = 1_200  # the most that is shown from outside the main content, for a query
-NO_MATCH_CHARS = 3_000  # of the outline that stands in for passages
-SECTION_LIST_CHARS = 800  # the longest list of sections under a cut page or under passages
-LINE_RANGE = re.compile(r"L(?P<first>\d{1,9})(?:C\d+)?(?:-L?(?P<last>\d{1,9})(?:C\d+)?)?")
-# The ways in which a title can hold a name, the strictest first.
-EXACT_TITLES = (
-    r"(?:[\d.]+ )?{name}$",  # 2.1 Install
-    r"(?:[^(]*, )?{name}(?![\w.+#-]| \w)",  # -S<string>, or split_part (text)
-)
-LOOSE_TITLES = (
-    r"(?i:(?:[\d.]+ )?{name})$",
-    r"[^(]*[.:]{name}(?: ?\(|$)|[^(]* {name}\(",  # itertools.groupby(...), or class Path(...)
-    r"(?i:(?:[^(]*[ .:])?{name}) ?\(",
-)
-SYMBOLIC_NAME = re.compile(r"-|\W*$|\w+[+#]")  # -S is not -s, and C++ is not C
-
-
-# --- Choosing the part ---
-
-
-def slug(text: str) -> str:
-    """What is left of a title in the fragments that sites make of it."""
-    return folded(text).replace(" ", "")
-
-
-def title_tests(name: str) -> Iterator[Callable[[str], object]]:
-    is_symbolic = SYMBOLIC_NAME.match(name)
-    escaped = re.escape(name.removesuffix("()"))
-    for pattern in EXACT_TITLES if is_symbolic else EXACT_TITLES + LOOSE_TITLES:
-        yield re.compile(pattern.format(name=escaped)).match
-    if is_symbolic:
-        yield lambda title: name in re.split(r"[ (),]", title)
-    else:
-        words = folded(name) if name.isascii() else folded(name).strip()  # other scripts have no spaces
-        joined = slug(name)
-        yield lambda title: slug(title) == joined
-        yield lambda title: words in folded(title)
-
-
-def matching_sections(document: Document, sections: list[Section], name: str) -> list[Section]:
-    """The section that has the name as its id, and those that pass the strictest test that any passes."""
-    name = without_links(name).lstrip("# ").strip("`*…")
-    found = [each for each in sections if each.start == document.anchors.get(name)]
-    for test in title_tests(name):
-        if titled := [each for each in sections if test(each.title)]:
-            found += titled
-            break
-    return list({each.start: each for each in found}.values())
-
-
-def nearest_titles(sections: list[Section], name: str) -> list[str]:
-    wanted = set(grams(folded(name), 3))
-
-    def likeness(title: str) -> int:
-        return len(wanted.intersection(grams(folded(title), 3)))
-
-    titles = dict.fromkeys(each.title for each in sections[:5000])
-    return nlargest(8, titles, key=likeness)
-
-
-def find_sections(document: Document, name: str) -> list[Section]:
-    """A name may also be a path, as passages show them: Install > Linux."""
-    terms = [term for term in document.bare_terms if not document.entries_at(term.start)]
-    sections = [*document.headings, *terms, *document.entries]  # a row that names such a term only indexes it
-    *parents, last = name.split(" > ")
-    if any(each.title == name for each in sections):
-        parents, last = [], name
-    for title in parents[-3:]:
-        for parent in matching_sections(document, sections, title)[:1]:
-            sections = [each for each in sections if parent.start < each.start < parent.end]
-    if found := matching_sections(document, sections, last):
-        return found
-    nearest = "; ".join(nearest_titles(sections, last))
-    advice = f"The nearest are: {nearest}. Or" if nearest else "The page has no headings:"
-    raise Failure(f'No section matches "{clip(one_line(name), 80)}". {advice} use find or query.')
-
-
-def section_part(document: Document, section: Section, start: int) -> Part:
-    """A title with no text of its own has the text that follows it."""
-    following = last_begun(document.headings, section.end)
-    if following and following.start >= section.start and document.is_bare(section.start, section.end):
-        return Part(document, start, following.end)
-    return Part(document, start, section.end)
-
-
-def select_section(document: Document, request: ReadRequest) -> tuple[Part, str]:
-    """Of several with the name, the offset picks one."""
-    found = find_sections(document, request.section)
-    around = (each for each in found if is_shown(request.offset, [section_part(document, each, each.start)]))
-    section = next(around, found[0])
-    note = f"Section: {clip(section.title, 50)}"
-    others = [each.start for each in found if not section.holds(each.start)]
-    if others:
-        offsets = " or ".join(f"offset={start}" for start in others[:4])
-        note += f" (one of {len(others) + 1}; for others add {offsets})"
-    return section_part(document, section, section.start), note
-
-
-def select_lines(document: Document, numbers: Match) -> tuple[Part, str]:
-    first, last = sorted(map(int, numbers.groups(default=numbers["first"])))
-    starts = document.line_starts
-    total = len(starts) - 1
-    if not 1 <= first <= total:
-        raise Failure(f"The URL asks for line {first}, but the file has {total:,} lines.")
-    last = min(last, total)
-    lines = Part(document, starts[first - 1], starts[last])
-    return lines, f"Lines {first}-{last} of {total:,}"
-
-
-def anchor_offset(document: Document, fragment: str) -> int | None:
-    """By id, as a browser finds it. Markdown has no ids, so sites make them from its headings."""
-    for name in (fragment, unquote(fragment), fragment.partition("&")[0]):
-        if name in document.anchors:
-            return document.anchors[name]
-    wanted = slug(unquote(fragment))
-    seen: Counter[str] = Counter()
-    for heading in document.headings:
-        name = slug(heading.title)
-        if wanted == f"{name}{seen[name] or ''}":  # a repeated title gets a number
-            return heading.start
-        seen[name] += 1
-    return None
-
-
-def select_fragment(document: Document, fragment: str) -> tuple[Part, str]:
-    if document.is_file and (numbers := LINE_RANGE.fullmatch(fragment)):
-        return select_lines(document, numbers)
-    page = document.whole()
-    start = anchor_offset(document, fragment)
-    if start is None or start >= page.end:
-        name = clip(literal(fragment), 40)
-        return page, f"#{name} names nothing here, so this is the whole page; try find or section."
-    first_text = page.end - len(document.text[start:].lstrip())
-    start = document.line_at(first_text).start
-    around = filter(None, (*document.entries_at(start), last_begun(document.headings, start)))
-    section = max(around, key=start_of, default=Section("the top", start, page.end))
-    note = f"Section: {clip(section.title, 50)} (from the URL's #fragment; drop it for the whole page)"
-    return section_part(document, section, start), note
-
-
-def has_place(document: Document, request: ReadRequest) -> bool:
-    """Whether the section or the fragment that is asked for, if any, is there."""
-    if request.fragment:
-        return document.is_file or anchor_offset(document, request.fragment) is not None
-    with suppress(Failure):
-        return not request.section or bool(find_sections(document, request.section))
-    return False
-
-
-def select_paragraphs(part: Part, paragraph_range: str) -> Part:
-    first, last = paragraph_numbers(paragraph_range)
-    paragraphs = list(islice(part.paragraphs(), last or first))
-    if first > len(paragraphs):
-        raise Failure(f"paragraph_range starts at {first}, but there are only {len(paragraphs)} paragraphs.")
-    end = paragraphs[-1].end if last else part.end
-    return part.between(paragraphs[first - 1].start, end)
-
-
-def select_part(document: Document, request: ReadRequest) -> tuple[Part, str]:
-    """The part of the page that the request is about, and a line that says which it is."""
-    part, note = document.whole(), ""
-    if request.section:
-        part, note = select_section(document, request)
-    elif request.fragment:
-        part, note = select_fragment(document, request.fragment)
-    if request.paragraph_range:
-        part = select_paragraphs(part, request.paragraph_range)
-    # No offset that we hand out lies before the part, so such a one counts from the part's start.
-    start = request.offset if request.offset >= part.start else part.start + request.offset
-    if request.offset and start >= part.end:
-        raise Failure(f"offset={request.offset} is past the end, which is at {part.end}.")
-    return part.between(start, part.end), note
-
-
-# --- Showing it: the fixed text is written and measured first, and the page's text gets the rest ---
-
-
-def outline_line(heading: Section) -> str:
-    size = heading.end - heading.start
-    hashes = "#" * heading.level
-    return f"\n{hashes} {heading.title} ({size:,})"
-
-
-def outline_view(part: Part, budget: int) -> str:
-    headings = part.headings()
-    if not headings:
-        return f"[No headings, in {part.end - part.start:,} characters.]"
-    opening = "Sections, with sizes in characters:"
-    hint = "\n[Cut: {} of {} headings. Continue with read_headings, offset={}.]"
-    budget -= len(opening + hint.format(len(headings), len(headings), part.end))
-    shown = fitting(headings, budget, lambda heading: len(outline_line(heading)))
-    text = opening + "".join(map(outline_line, shown))
-    if len(shown) < len(headings):
-        text += hint.format(len(shown), len(headings), headings[len(shown)].start)
-    return text
-
-
-def section_list(label: str, headings: list[Section], budget: int) -> str:
-    """A line with as many headings as fit, the highest first."""
-    frame = f"\n[{label}, for section=: {{}}]"
-    by_level = sorted(headings, key=attrgetter("level"))
-    shown = fitting(by_level, min(budget, SECTION_LIST_CHARS) - len(frame), lambda heading: len(heading.title) + 2)
-    titles = [heading.title for heading in sorted(shown, key=start_of)]
-    if len(shown) < len(headings):
-        titles.append("…")
-    return frame.format("; ".join(titles)) if shown else ""
-
-
-def text_view(part: Part, budget: int, *, is_first: bool) -> str:
-    if part.cut(budget) is part:
-        return part.text()
-    hint = "\n\n[Cut at character {0:,} of {1:,}. Continue with offset={0}, or ask with query.]"
-    budget -= len(hint.format(part.end, part.end))
-    ahead = ""
-    if is_first:
-        share = min(SECTION_LIST_CHARS, budget // 4)
-        rest = part.between(part.cut(budget - share).end, part.end)
-        ahead = section_list("Sections ahead", rest.headings(), share)
-    shown = part.cut(budget - len(ahead))
-    return shown.text() + hint.format(shown.end, part.end) + ahead
-
-
-def show_passages(parts: Iterable[Part]) -> str:
-    return "\n\n".join(part.labelled() for part in parts)
-
-
-def is_shown(offset: int, parts: list[Part]) -> bool:
-    return any(part.start <= offset < part.end for part in parts)
-
-
-def other_sections(scope: Part, shown: list[Part], budget: int) -> str:
-    """The headings that the passages leave out. They lead to the next call, and are the answer to some questions."""
-    headings = [heading for heading in scope.headings() if not is_shown(heading.start, shown)]
-    return section_list("Other sections", headings, budget)
-
-
-def passages_view(part: Part, query: str, budget: int) -> str:
-    """The passages that best answer the query, in page order. A short text comes whole."""
-    if part.cut(min(budget - LINE_CHARS, WHOLE_CHARS)) is part:
-        return part.labelled()
-    ranked = rank(query, passages_in([part]))
-    if not ranked:
-        advice = "No passage matches the query; try other words, or a section. "
-        return advice + outline_view(part, min(budget - len(advice), NO_MATCH_CHARS))
-    chosen = choose_passages(ranked, query, budget - len(MORE_MATCHES))
-    text = show_passages(part.between(each.start, each.end) for each in chosen)
-    if not all(is_shown(each.start, chosen) for each in ranked):
-        text += MORE_MATCHES
-    return text + other_sections(part, chosen, budget - len(text))
-
-
-# --- Exact matches ---
-
-CONTEXT_CHARS = 400  # on each side of a match at most, where no line ends sooner
-AFTER_CHARS = 50  # that follow a match at least, outside tables
-JSON_ESCAPE = re.compile(r"""\\["\\/]|(?:\\u[dD][89abAB][0-9a-fA-F]{2})?\\u[0-9a-fA-F]{4}""")
-UNSEEN_MARKUP = re.compile(rf"{INLINE_MARKUP.pattern} | (?P<emphasis>(?<!\s)\*++ | \*++(?!\s) | ~~)", re.X)
-
-
-def mask_markup(match: Match) -> str:
-    """Leave only what a person would see."""
-    if match["ticks"]:
-        seen = match["code"].replace("\\|", f"{FILLER}|")  # as a table's cell has it
-    elif match["opening"]:
-        seen = UNSEEN_MARKUP.sub(mask_markup, match["label"])
-    else:
-        seen = match["escaped"] or ""
-    before = len(match["ticks"] or match["opening"] or "\\")
-    return (FILLER * before + seen).ljust(len(match[0]), FILLER)
-
-
-def mask_escape(match: Match) -> str:
-    character: str = json.loads(f'"{match[0]}"')
-    return character.ljust(len(match[0]), FILLER)
-
-
-def places_of(needle: str, text: str) -> list[int]:
-    """Where a text holds another, across filler and line ends. Case counts only if the needle has a capital."""
-    if needle == needle.lower():
-        text = text.replace("İ", "i").lower()  # the one letter whose small form is longer
-    pieces = re.split(r"(\0+|(?<=\s)\s+)", text)  # what is kept, and between those what is passed over
-    starts = list(accumulate(map(len, pieces), initial=0))[::2]
-    kept_starts = list(accumulate(map(len, pieces[::2]), initial=0))
-    kept = re.sub(r"[^\S ]", " ", "".join(pieces[::2]))
-    needle = " ".join(needle.split())
-    places = []
-    at = kept.find(needle)
-    while at >= 0:
-        index = bisect_right(kept_starts, at) - 1
-        places.append(starts[index] + at - kept_starts[index])
-        at = kept.find(needle, at + len(needle))
-    return places
-
-
-def context_of(match: Part) -> Part:
-    """The match's paragraph. A row stands alone, and a term comes with its definition."""
-    document = match.document
-    start = document.line_at(match.start).start
-    entry = last_begun(document.entries, match.start)
-    if document.columns or document.text.startswith("|", start):
-        end = document.line_at(match.end - 1).end
-    elif entry and entry.start == start:
-        end = entry.end
-    elif document.is_preformatted(match.end + AFTER_CHARS):  # where a sentence runs over several lines
-        gap = BLANK_LINES.search(document.text, match.end + AFTER_CHARS, match.end + CONTEXT_CHARS)
-        end = gap.end() if gap else min(match.end + CONTEXT_CHARS, len(document.text))
-    else:
-        end = document.line_at(match.end + AFTER_CHARS).end
-    if match.start - start > CONTEXT_CHARS:
-        start = match.start - CONTEXT_CHARS // 4
-    end = Part(document, match.end, max(end, match.end)).cut(CONTEXT_CHARS).end
-    heading = last_begun(document.headings, end - 1)
-    if heading and heading.start >= match.end:  # what follows is about something else
-        end = heading.start
-    return Part(document, start, end)
-
-
-def with_line_numbers(part: Part) -> str:
-    if not part.document.is_file:
-        return part.labelled()
-    starts = part.document.line_starts
-    first = bisect_right(starts, part.start)
-    last = bisect_right(starts, part.end - 1)
-    if first == last:
-        return part.labelled(f"line {first}")
-    return part.labelled(f"lines {first}-{last}")
-
-
-def matches_in(part: Part, original: Document, needle: str) -> list[int]:
-    """Where the text is as people see it. In a file, or failing that, also as it is written, like a link's target."""
-    if original.is_markdown:
-        seen = original.rewritten(UNSEEN_MARKUP, mask_markup)
-    else:
-        seen = JSON_ESCAPE.sub(mask_escape, original.text)
-    places = set(places_of(needle, seen[part.start : part.end]))
-    if seen != original.text and (original.is_file or not places):
-        places.update(places_of(needle, original.text[part.start : part.end]))
-    return sorted(part.start + place for place in places)
-
-
-def excerpts(part: Part, places: list[int], length: int) -> Iterator[tuple[int, Part]]:
-    """The matches in their contexts, none shown twice. Each comes with the index of the first match in it."""
-    index = 0
-    start = part.start
-    while index < len(places):
-        place = places[index]
-        wide = context_of(part.between(place, place + length))
-        start = max(min(start, place), wide.start)
-        context = part.between(start, wide.end)
-        yield index, context
-        index = max(index + 1, bisect_right(places, context.end - length))
-        start = context.end
-
-
-def matches_view(part: Part, original: Document, needle: str, place: str, budget: int) -> str:
-    places = matches_in(part, original, needle)
-    total = len(places)
-    if not total:
-        name = clip(literal(needle), 40)
-        return f'[0 matches for "{name}" in {place}. A capital makes case count; query matches by words.]'
-    hint = "[{} of {} matches. Continue with offset={}.]"
-    budget -= len(hint.format(total, total, part.end))
-    text = ""
-    for index, context in excerpts(part, places, len(needle)):
-        excerpt = with_line_numbers(context) + "\n\n"
-        if len(text) + len(excerpt) <= budget:
-            text += excerpt
-        elif index:
-            return text + hint.format(index, total, places[index])
-        else:  # the first is shown, however small the room
-            narrow = part.between(places[0], places[0] + len(needle) + AFTER_CHARS)
-            text = clip(with_line_numbers(narrow), budget - 2) + "\n\n"
-            if total > 1:
-                return text + hint.format(1, total, places[1])
-    return f"{text}[{total} of {total} matches.]"
-
-
-# --- The reply ---
-
-
-def fact(label: str, text: str, most: int = 100) -> str:
-    if not text:
-        return ""
-    shown = clip(literal(text[: most + 1]), most)
-    return f"{label}: {shown}"
-
-
-def with_notes(text: str, notes: Iterable[str]) -> str:
-    return join_filled("\n\n", text, "\n".join(f"[{note}]" for note in notes))
-
-
-def page_header(page: Page, note: str, budget: int) -> str:
-    facts = page.facts
-    next_page = link_target(facts.next_page)
-    if len(next_page) > budget // 4:  # half an address is of no use
-        next_page = "raise max_chars"
-    author = fact("Author", facts.author)
-    published = fact("Published", facts.published)
-    lines = [
-        fact("Title", facts.title or "(none)", 200),
-        f"URL: {page.url}",
-        join_filled(" | ", f"Reader: {page.reader}", author, published),
-        fact("Price", facts.price),
-        next_page and f"Next page: {next_page}",
-        fact("Warning", page.warning, 300),
-        note,
-    ]
-    shows = [partial(clip, line) for line in lines if line]
-    return "\n".join(share_fairly(shows, budget - len(shows)))
-
-
-def page_body(part: Part, request: ReadRequest, place: str, budget: int) -> str:
-    original = part.document
-    if not request.links:
-        part = replace(part, document=original.unlinked)
-    if request.read_headings:
-        return outline_view(part, budget)
-    if request.needle:
-        return matches_view(part, original, request.needle, place, budget)
-    if request.query:
-        return passages_view(part, request.query, budget)
-    return text_view(part, budget, is_first=not request.offset)
-
-
-def lacks_what_is_sought(page: Page, request: ReadRequest) -> bool:
-    """Whether a request for the whole page looks for text, or for a word, that is not in it."""
-    whole = page.document.whole()
-    if request.section or request.paragraph_range or request.read_headings:
-        return False
-    if request.needle:
-        return not matches_in(whole, page.document, request.needle)
-    return bool(request.query and absent_words(request.query, [whole]))
-
-
-def beside_main_content(full_page: Page, words: list[str], budget: int) -> str:
-    """The best passage of the full page for each of the words that its main content lacks."""
-    passages = passages_in([full_page.document.whole()])
-    bests = dict.fromkeys(best for word in words for best in rank(word, passages)[:1])
-    texts = (narrowed(best, " ".join(words), len(best.text()) - budget // 2).text() for best in bests)
-    shown = fitting(chain([f"\n\n[{FROM_FULL_PAGE}]"], texts), budget, spaced_size)
-    return "\n\n".join(shown) if words else ""
-
-
-def show_page(page: Page, request: ReadRequest, budget: int, frame: str = "{}") -> str:
-    """A reply that fits the budget: the header, then the view within the frame, then what was not found."""
-    part, note = select_part(page.document, request)
-    if request.find and request.query:
-        note = join_filled("\n", note, "query is ignored, as find is given.")
-    place = "the page"
-    if part != page.document.whole():
-        place = "this part of the page"
-    elif page.has_more and not page.in_full:
-        place = "the main content"
-    absent, beside = [], ""
-    if request.query and not request.needle:
-        absent = absent_words(request.query, [part])
-    if page.in_full and absent:
-        nowhere = absent_words(request.query, [page.in_full.document.whole()])
-        elsewhere = [word for word in absent if word not in nowhere]
-        beside = beside_main_content(page.in_full, elsewhere, min(BESIDE_CHARS, budget // 4))
-        absent = nowhere
-    notes = absence_notes(place, absent)
-    header = page_header(page, note, budget // 2) + "\n\n"
-    budget -= len(header + with_notes(frame.format(beside + " "), notes)) - 1
-    body = clip(page_body(part, request, place, budget), budget)
-    return header + with_notes(frame.format(body + beside), notes)
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Converters
-#
-# For later sections: Download, converter_for, effort, the converters (*_page), and their steps for Markdown.
-# ---------------------------------------------------------------------------------------------------------------------
-
-BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-# Browsers read these labels as larger character sets, or know them by names that Python doesn't.
-CHARSET_ALIASES = {
-    "ascii": "cp1252",
-    "big5": "big5hkscs",
-    "euc_kr": "cp949",
-    "gb2312": "gb18030",
-    "gbk": "gb18030",
-    "iso-8859-8-i": "iso8859-8",
-    "iso8859-1": "cp1252",
-    "iso8859-11": "cp874",
-    "iso8859-9": "cp1254",
-    "shift_jis": "cp932",
-    "tis-620": "cp874",
-    "utf-16": "utf-16-le",
-    "windows-31j": "cp932",
-    "windows-874": "cp874",
-    "windows-949": "cp949",
-    "x-gbk": "gb18030",
-    "x-mac-cyrillic": "mac-cyrillic",
-    "x-sjis": "cp932",
-}
-WEB_CHARSET = re.compile(
-    r"utf-8|utf-16-..|cp(?:125\d|866|874|932|949)|iso8859-\d+|koi8-.|gb18030|big5hkscs|euc_jp|iso2022_jp|mac-\w+"
-)
-HEADER_CHARSET = re.compile(r"""charset\s*=\s*["']?([\w:.-]+)""")
-MARKUP_CHARSET = re.compile(
-    r"""<!--.*?(?:-->|\Z) | <(?: meta\s(?![^>]{0,500}\bname\s*=)[^>]{0,500}?charset | \?xml\s[^>]{0,99}?encoding )
-        \s*+=\s*+["']?\s*+([\w:.-]+)""",
-    re.I | re.S | re.X,
-)
-FEW_LOST_CHARACTERS = 3  # or one in 500; up to here a page in the wrong charset can still be read
-HTML_START = re.compile(r"\s*+(?:<(?:\?xml|!--)[^>]*+>\s*+)*+<(?:!doctype html|html|head|body)", re.I)
-MARKDOWN_PATH = re.compile(r"\.(?:md|markdown|mdx)$|\bllms[\w-]*\.txt$", re.I)
-TEXT_PATH = re.compile(
-    r"\.(?:c|cc|cfg|cjs|conf|cpp|cs|css|csv|diff|go|h|hpp|ini|ipynb|java|js|json|jsonl|jsx|kt|lock|log|lua|markdown|md"
-    r"|mdx|mjs|nix|patch|py|pyi|rb|rs|rst|sh|sql|swift|tex|toml|ts|tsv|tsx|txt|xml|yaml|yml|zig)(?:\.gz)?$",
-    re.I,
-)
-TEASER_CHARS = 4_000  # a longer page that is marked as paid is nearly always given whole
-CSV_CELL = re.compile(r"\w[^,;\t]*")
-DOCUMENT_PATH = re.compile(r"\.(?:docx?|xlsx?|pptx?|od[tsp]|rtf|epub)$", re.I)
-UNSEEN_CHARACTERS = re.compile("[\0\U000e0000-\U000e007f]+")  # text that models read and people don't see
-
-
-def web_charset(label: str) -> str:
-    with suppress(LookupError, ValueError):
-        name = codecs.lookup(CHARSET_ALIASES.get(label.lower(), label)).name
-        name = CHARSET_ALIASES.get(name, name)
-        if WEB_CHARSET.fullmatch(name):
-            return name
-    return ""
-
-
-def with_warning(page: Page, warning: str) -> Page:
-    return replace(page, warning=join_filled(" ", page.warning, warning))
-
-
-@dataclass(frozen=True)
-class Download:
-    """What a converter takes."""
-
-    url: str
-    reader: str
-    content_type: str
-    body: bytes
-    full_page: bool = False
-
-    @property
-    def file_name(self) -> str:
-        path = self.url.partition("?")[0].rstrip("/")
-        return unquote(path.rpartition("/")[2])
-
-    def charsets(self) -> Iterator[str]:
-        """Those that its BOM, its header and its markup declare, in the order in which browsers believe them."""
-        yield from (name for bom, name in BOMS.items() if self.body.startswith(bom))
-        yield from map(web_charset, HEADER_CHARSET.findall(self.content_type))
-        if re.search("html|xml|^$", self.content_type):
-            start = self.body[:65536].decode("latin-1")
-            labels = (match[1] for match in MARKUP_CHARSET.finditer(start))
-            names = map(web_charset, islice(filter(None, labels), 5))
-            yield from (name for name in names if "utf-16" not in name)  # we have just read it as ASCII
-
-    @cached_property
-    def charset(self) -> str:
-        return next(filter(None, self.charsets()), "")
-
-    def text(self, most: int | None = None) -> str:
-        return self.body[:most].decode(self.charset or "utf-8", "replace")
-
-    def page(self, document: Document, facts: Facts, **more: Any) -> Page:
-        """A page that states no title has its first heading, or else its file's name."""
-        if not facts.title:
-            titles = (heading.title for heading in document.headings)
-            facts = replace(facts, title=next(titles, self.file_name))
-        page = Page(self.url, self.reader, document, facts, **more)
-        if facts.is_paid and len(document.text) < TEASER_CHARS:
-            return with_warning(page, "The page says that it is not free to read, so this may be only its start.")
-        return page
-
-
-# --- What only looks like a page ---
-
-
-@dataclass(frozen=True)
-class StandIn:
-    """What sites show in place of a page. It is known by a whole title, or by a phrase in its few words."""
-
-    name: str
-    title: str
-    phrase: str
-    most_chars: int = 500  # a longer page with this title is about these things
-
-    def is_title(self, title: str) -> bool:
-        return bool(re.fullmatch(rf"\W*+(?:{self.title})\W*", title, re.I))
-
-
-SHELL_CHARS = 40
-SHORT_PAGE_CHARS = 1_500  # the longest browser check or sign-in form
-NEXT_TO_NO_TEXT_BYTES = 220  # counted in UTF-8, as a Chinese character says about as much as three letters
-FEWEST_SITE_LINKS = 8  # a page with fewer has none of its site's navigation
-PASSWORD_FIELD = re.compile(r"<input[^<>]*\btype=\W?password")
-CHALLENGE_SCRIPT = re.compile(r"<script[^<>]*(?:challenge(?!-platform/scripts)|captcha)", re.I)
-STAND_INS = (
-    StandIn(
-        "a browser check",
-        r"just a moment|attention required|(?:robot|security|bot) check|are you (?:a robot|human)"
-        r"|making sure you.re not a bot|checking your browser",
-        r"checking (?:if the site|your browser)|verif\w+ (?:that )?you are (?:a )?human|unusual traffic from"
-        r"|(?:complete|solve) the (?:captcha|security check)|enable javascript and cookies",
-        most_chars=SHORT_PAGE_CHARS,
-    ),
-    StandIn(
-        "an error page",
-        r"(?:error\W*)?(?:(?:40[0-5]|410|429|50[0-4])\W*)?(?:(?:page |file )?not found|forbidden|access denied"
-        r"|bad gateway|service (?:temporarily )?unavailable|internal server error|too many requests|(?<=40[34]))",
-        r"\bpage (?:you.{3,30})?(?:could not|cannot|can't|was not) (?:be )?found",
-    ),
-    StandIn(
-        "an empty shell that needs JavaScript",
-        r"loading(?:\W+please wait)?|please wait|redirecting|wird geladen|chargement|cargando|загрузка|加载中",
-        r"(?:please|need to|must) (?:enable|turn on) javascript|without javascript enabled"
-        r"|javascript (?:is (?:required|disabled|not available)|must be enabled)",
-        most_chars=SHELL_CHARS,  # guides to loading have this title too
-    ),
-)
-MENTION_CHARS = 400  # a longer page only mentions the phrase
-SUSPECT_CHARS = 20_000  # no stand-in is longer, even with its links
-
-
-def stand_in_for(page: Page, text: str, leniency: int) -> StandIn | None:
-    """`leniency` multiplies the length up to which a title is believed."""
-    titles = re.split(r" [|·–-] ", page.facts.title[:200])
-    titles.append(text[:200].partition("\n")[0])
-    for stand_in in STAND_INS:
-        if len(text) < stand_in.most_chars * leniency and any(map(stand_in.is_title, titles)):
-            return stand_in
-        if len(text) < MENTION_CHARS and re.search(stand_in.phrase, text, re.I):
-            return stand_in
-    return None
-
-
-def require_content(page: Page, leniency: int = 1) -> Page:
-    if len(page.document.text) > SUSPECT_CHARS:
-        return page
-    text = without_links(page.document.text).strip()
-    if not re.search(r"\w", text):
-        raise Failure("the page is blank, or a script may fill it in; full_page=true shows any navigation")
-    if stand_in := stand_in_for(page, text, leniency):
-        raise Failure(f"the site gave {stand_in.name} instead of the content")
-    return page
-
-
-def require_no_wall(html: str, text: str, hidden_chars: int) -> str:
-    """Refuse a sign-in form or a browser check, by signs that hold in any language. Gives any doubt that remains."""
-    if len(text) > SHORT_PAGE_CHARS:
-        return ""
-    is_bare = html.count("<a ") < FEWEST_SITE_LINKS
-    is_tiny = len(text.encode()) < NEXT_TO_NO_TEXT_BYTES
-    if (is_bare or is_tiny) and PASSWORD_FIELD.search(html):
-        raise Failure("the site gave a sign-in form instead of the content")
-    if is_bare and CHALLENGE_SCRIPT.search(html):
-        raise Failure("the site gave a browser check instead of the content")
-    if "<script" in html and (is_tiny or hidden_chars > max(3 * len(text), SHORT_PAGE_CHARS)):
-        return "it shows little text until its scripts have run"
-    return ""
-
-
-def require_legible(download: Download, document: Document) -> str:
-    """Refuse text that was decoded wrongly. If only a few characters were lost, give a warning."""
-    lost = document.text.count("\ufffd")
-    if not lost or "\ufffd".encode() in download.body:
-        return ""
-    cause = "declares no charset and is not UTF-8"
-    if download.charset:
-        cause = f"is not in the charset that it declares ({download.charset})"
-    if lost > max(FEW_LOST_CHARACTERS, len(document.text) // 500):
-        raise Failure(f"the page {cause}, so its text can't be read; try another source")
-    return f"The page {cause}; \ufffd stands for what was lost."
-
-
-# --- HTML and text ---
-
-
-def document_of(conversion: Conversion) -> Document:
-    return Document(conversion.markdown, anchors=conversion.anchors, entries=conversion.entries)
-
-
-def html_page(download: Download) -> Page:
-    html = download.text()
-    if re.match(r"\s*[\[{]", html) and parse_json(html) is not None:
-        return text_page(download)  # JSON under the wrong label
-    conversion = convert_html(html, download.url, full_page=download.full_page)
-    document = document_of(conversion)
-    if conversion.refresh:
-        return download.page(document, conversion.facts, refresh=conversion.refresh)
-    page = require_content(download.page(document, conversion.facts, warning=require_legible(download, document)))
-    doubt = require_no_wall(html, without_links(document.text[:SUSPECT_CHARS]), conversion.hidden_chars)
-    return replace(page, omitted=conversion.omitted, doubt=doubt, html=None if download.full_page else download)
-
-
-def parse_json(text: str) -> Json:
-    """None if it is not JSON."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    return None
-
-
-def header_row(table: str) -> str:
-    """The first line that has most of the columns. A title may stand above it."""
-    lines = table[:9000].splitlines()[:9]
-    widths = [len(CSV_CELL.findall(line)) for line in lines]
-    for line, width in zip(lines, widths, strict=True):
-        if width * 2 > max(widths):
-            return clip(line, 1000) + "\n"
-    return ""
-
-
-def text_page(download: Download) -> Page:
-    """A file as it is."""
-    text = download.text()
-    if not text.strip():
-        raise Failure("the page is blank")
-    if "markdown" in download.content_type or MARKDOWN_PATH.search(download.file_name):
-        document = Document(re.sub(r"\r(?!\n)", "\n", text), is_file=True)
-    else:
-        is_table = re.search(
-            r"^text/(?:csv|tab-sep)|\.[ct]sv(?:\.gz)?$", f"{download.content_type} {download.file_name}", re.I
-        )
-        columns = header_row(text) if is_table else ""
-        document = Document(text, is_markdown=False, is_file=True, columns=columns)
-    return download.page(document, Facts(), warning=require_legible(download, document))
-
-
-def is_binary(start: str) -> bool:
-    """A stray control character doesn't make it so."""
-    controls = len(re.findall("[\0-\x06]", start))
-    return controls > max(1, len(start) // 100)
-
-
-def binary_failure(content_type: str) -> Failure:
-    return Failure(f"this is a binary file ({clip(content_type, 60) or 'of no stated type'}), not text")
-
-
-# --- Markdown that others made of a page ---
-
-FRONT_MATTER = re.compile(r"--- *+\n(?=[\w-]++:)(?:(?!---)[\w \t-].*+\n)++---[ \t]*+(?:\n|\Z)")
-FRONT_MATTER_FIELD = re.compile(r"^(\w++): *+(.*)", re.M)
-LINK_DEFINITION = re.compile(r"^(?P<name> {0,3}\[(?!\^)[^\]\n]{1,200}\]: *+)(?P<target>\S++)$", re.M)
-SKIP_LINK = re.compile(r"^(?: *+\[[^\[\]\n]*+\]\(#[^()\n]*+\))++ *+\n", re.M)
-PAGE_NUMBER = re.compile(r"(?:[?&](?:page|paged|pg)=|/page[/-]?)(?P<number>\d{1,5})(?!\w)")
-DOUBTED_LINK_SHARE = 0.13  # an outside reader's page with more in bare links is usually mostly navigation
-# An outside reader doesn't tell the status, and being wrong about its page only starts the next tier.
-OUTSIDE_LENIENCY = 6
-RAW_BYTES = re.compile(r"%PDF-|.{0,99}(?:[\x01-\x06]|\ufffd.{0,9}\ufffd)")
-UNCONVERTED = re.compile(r"""<\?xml|<rss|<feed|[\[{]\s*+["{]|# .*+\s++## Metadata\n""")
-
-
-def cleaned(markdown: str) -> str:
-    return UNSEEN_CHARACTERS.sub("", re.sub(r"\r\n?", "\n", markdown)).strip("\n")
-
-
-def take_front_matter(markdown: str) -> tuple[str, Facts]:
-    front = FRONT_MATTER.match(markdown)
-    if not front:
-        return markdown, Facts()
-    stated: dict[str, str] = defaultdict(str)
-    for name, value in FRONT_MATTER_FIELD.findall(front[0]):
-        stated[name.lower()] = value.strip("\"' ")
-    date = short_date(stated["date"] or stated["published"])
-    facts = Facts(stated["title"], stated["author"], date, stated["price"])
-    return markdown[front.end() :], facts
-
-
-def take_json_ld(markdown: str) -> tuple[str, Facts]:
-    """Cloudflare's converter ends a page with a fence that holds its JSON-LD, one script to a line."""
-    before, opening, rest = markdown.rpartition("```json\n")
-    code, _, after = rest.partition("\n```")
-    is_example = after.strip() or before.rstrip().endswith(":")
-    if not opening or is_example or not re.search(r'schema\.org|"@type": ?"[A-Z]\w+"', code):
-        return markdown, Facts()
-    scripts = [code] if parse_json(code) else code.splitlines()
-    return before, json_ld_facts(scripts)
-
-
-def first_stated(*sources: Facts) -> Facts:
-    return Facts(**{name: value for facts in reversed(sources) for name, value in vars(facts).items() if value})
-
-
-def relinked(match: Match, locate: Callable[[str], str]) -> str:
-    """Of a link that leads to no other page, only the label stays."""
-    if not match["target"]:
-        return match[0]
-    before = match.string[match.start() - 1 : match.start()]
-    if before.isalnum() and mask_link(match) == match[0]:  # as in handlers[name](event)
-        return match[0]
-    opening = match["opening"]
-    label = INLINE_MARKUP.sub(partial(relinked, locate=locate), match["label"])
-    target = re.split(" [\"']", match["target"])[0].strip(" <>")
-    if re.match("#|javascript:|data:", target, re.I):
-        return label if opening == "[" else ""
-    url = link_target(locate(target) or target)
-    return f"{opening}{label}]({url})"
-
-
-def with_absolute_links(markdown: str, locate: Callable[[str], str]) -> str:
-    """`locate` gives the URL for a link's target."""
-
-    def definition(match: Match) -> str:
-        name, target = match.groups()
-        return name + (locate(target) or target)
-
-    markdown = Document(markdown).rewritten(INLINE_MARKUP, partial(relinked, locate=locate))
-    return Document(markdown).rewritten(LINK_DEFINITION, definition)
-
-
-def page_number(url: str) -> tuple[str, int]:
-    """The address that the pages of a series share, and this page's number."""
-    series = PAGE_NUMBER.sub("", url.partition("#")[0]).rstrip("/")
-    match = PAGE_NUMBER.search(url)
-    return series, int(match["number"]) if match else 1
-
-
-def linked_next_page(markdown: str, url: str) -> str:
-    """rel=next is lost in Markdown, but a link to this address with the next number says as much."""
-    series, current = page_number(url)
-    targets = re.findall(r"\]\((http[^()\s]++)\)", markdown)
-    for target in filter(PAGE_NUMBER.search, targets):
-        if page_number(target) == (series, current + 1):
-            return str(target)
-    return ""
-
-
-def is_bare_link(line: str) -> bool:
-    """Whether a line has links, and no words beside them. A table's row is data."""
-    if "](" not in line or line.startswith("|"):
-        return False
-    return not re.search(r"[^\W\d_]", INLINE_MARKUP.sub(without_label, line))
-
-
-def without_label(match: Match) -> str:
-    return "" if match["opening"] else match[0]
-
-
-def is_no_text(line: str) -> bool:
-    """A linked heading is text, though it has only a link."""
-    if line.startswith("#"):
-        return False
-    return not line.strip() or is_bare_link(line)
-
-
-def without_link_runs(markdown: str) -> str:
-    """Menus stand before and after the text, but links that its last line leads up to are part of it."""
-    lines = list(dropwhile(is_no_text, markdown.split("\n")))
-    if not lines:
-        return markdown.strip()
-    end = len(lines)
-    while is_no_text(lines[end - 1]):
-        end -= 1
-    last = lines[end - 1].rstrip()
-    if not last.startswith("#") and not last.endswith(":"):
-        lines = lines[:end]
-    return "\n".join(lines).rstrip()
-
-
-def doubt_about(markdown: str) -> str:
-    if RAW_BYTES.match(markdown) or UNCONVERTED.match(markdown):
-        return "it gave a file that is better converted here"
-    bare_links = filter(is_bare_link, markdown.splitlines())
-    if sum(map(len, bare_links)) > len(markdown) * DOUBTED_LINK_SHARE:
-        return "its page is largely links"
-    prose = without_links(markdown[:SUSPECT_CHARS])
-    return "its page is very short" if len(prose) < SHORT_PAGE_CHARS else ""
-
-
-def tidied_page(download: Download, markdown: str, stated: Facts, *, has_json_ld: bool = True) -> Page:
-    """Markdown of a whole page, without what is not for reading."""
-    markdown, front = take_front_matter(cleaned(markdown))
-    markdown, described = take_json_ld(markdown) if has_json_ld else (markdown, Facts())
-    markdown = Document(markdown).rewritten(SKIP_LINK, lambda _: "")
-    links = markdown.count("](") + markdown.count("]:")
-    if links * len(download.url) > most_chars(download.body):
-        raise Failure("its links expand to many times its size; try another source")
-    markdown = with_absolute_links(markdown, partial(absolute, download.url))
-    next_page = linked_next_page(markdown, download.url)
-    facts = first_stated(stated, front, described, Facts(next_page=next_page))
-    markdown = without_link_runs(markdown)
-    page = download.page(Document(markdown), facts, doubt=doubt_about(markdown), is_second_hand=True)
-    leniency = 1 if download.reader == "local" else OUTSIDE_LENIENCY
-    return require_content(page, leniency)
-
-
-def offered_page(download: Download) -> Page:
-    """The Markdown that a site sends in place of its HTML."""
-    page = tidied_page(download, download.text(), Facts())
-    return with_warning(page, require_legible(download, page.document))
-
-
-# --- Documents, notebooks and feeds ---
-
-SECTION_NUMBER = re.compile(r"^(?:Appendix |Chapter )?(?:(?:[A-Z]|\d+)(?:\.\d+)*+\.? ){1,2}")
-EMPTY_ANCHOR = re.compile(r'<a (?:id|name)="(?P<name>[^"<>]++)"></a>')
-FEED_ENTRIES = "(* | channel/*)[local-name()='item' or local-name()='entry']"
-ENTRY_LINKS = (
-    "*[local-name()='link'][not(@rel) or @rel='alternate']/@href",
-    "*[local-name()='link'][text()]",
-    "guid[not(@isPermaLink='false')][starts-with(normalize-space(), 'http')]",
-)
-ENCLOSURE = "enclosure/@url | *[@rel='enclosure']/@href"
-# Feeds write an emoji as two halves of a UTF-16 pair, which XML forbids and libxml2 turns into broken text.
-SURROGATE_REFERENCE = re.compile(r"&#(?:5529[6-9]|55[3-9]\d\d|5[67]\d{3}|x[dD][89a-fA-F][0-9a-fA-F]{2});")
-MAX_FEED_ENTRIES = 5_000  # each is a conversion of its own
-
-
-def optional_module(name: str, kind: str, extra: str, package: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        advice = f"run uvx or uv run with `--with {package}`"
-        raise Failure(f"this is {kind}, which needs the {extra} extra: {advice}") from None
-
-
-def title_key(line: str) -> tuple[str, bool, bool]:
-    """Bookmarks often leave out their section's number. A sentence's last word on a line of its own is no title."""
-    title = SECTION_NUMBER.sub("", line.strip())
-    return slug(title), title[:1].islower(), title.endswith(".")
-
-
-def with_bookmarks(text: str, bookmarks: list[tuple[int, str]]) -> str:
-    """A page's text, with each bookmark as a heading in place of the line that it names, or else at the top."""
-    lines = text.replace("\ufffe", "").splitlines()  # PDFium puts U+FFFE where it joined a word across two lines
-    waiting = {title_key(title): (level, title) for level, title in bookmarks}
-    written = []
-    for line in lines:
-        if waiting and title_key(line) in waiting:
-            level, _ = waiting.pop(title_key(line))
-            written.append(heading_line(level, line))
-        elif line.strip():
-            written.append(literal(line))
-    unplaced = [heading_line(*bookmark) for bookmark in waiting.values()]
-    return "\n".join(unplaced + written).replace("\n\n\n", "\n\n").strip()
-
-
-def heading_line(level: int, title: str) -> str:
-    hashes = "#" * min(level + 1, 6)
-    return f"\n{hashes} {literal(title)}\n"
-
-
-def pdf_document(texts: list[str], bookmarks: Mapping[int, list[tuple[int, str]]]) -> Document:
-    """Bookmarks are the headings, and where there are none the pages are."""
-    markdown = io.StringIO()
-    anchors = {}
-    entries = []
-    for index, text in enumerate(texts):
-        name = f"Page {index + 1}"
-        mark = f"[{name}]" if bookmarks else f"## {name}"
-        body = with_bookmarks(text, bookmarks.get(index, [])) or "(no text)"
-        start = markdown.tell()
-        markdown.write(f"{mark}\n\n{body}\n\n")
-        anchors[f"page={index + 1}"] = start
-        entries.append(Section(name, start, markdown.tell()))
-    return Document(markdown.getvalue(), anchors=anchors, entries=entries)
-
-
-def pdf_page(download: Download) -> Page:
-    pdfium = optional_module("pypdfium2", "a PDF", "pdf", "pypdfium2")
-    texts = []
-    bookmarks = defaultdict(list)
-    try:
-        with closing(pdfium.PdfDocument(download.body)) as pdf:
-            about = pdf.get_metadata_dict()
-            for page in pdf:
-                with closing(page):
-                    texts.append(page.get_textpage().get_text_range())
-            for bookmark in pdf.get_toc():
-                if destination := bookmark.get_dest():
-                    bookmarks[destination.get_index()].append((bookmark.level, bookmark.get_title()))
-    except pdfium.PdfiumError as error:
-        is_locked = error.err_code == pdfium.raw.FPDF_ERR_PASSWORD
-        cause = "locked with a password" if is_locked else "damaged or cut off"
-        raise Failure(f"the PDF is {cause}; look for another copy") from None
-    facts = Facts(about["Title"] or download.file_name, about["Author"])
-    return download.page(pdf_document(texts, bookmarks), facts, warning=require_pdf_text(texts))
-
-
-def require_pdf_text(texts: list[str]) -> str:
-    """Refuse a scan, and warn of pages with no text. A short line that pages share, but for its numbers, is a stamp."""
-    pages_by_letters = Counter(re.sub(r"[\W\d]+", "", text) if len(text) < LINE_CHARS else None for text in texts)
-    stamped = sum(pages for letters, pages in pages_by_letters.items() if letters and pages > 1)
-    empty = pages_by_letters[""] + stamped
-    if empty == len(texts):
-        raise Failure("the PDF has no text, as it is scanned images; it needs OCR, or look for another copy")
-    return f"{empty} of {len(texts)} pages have no text. If they are scans, what they say is not here." if empty else ""
-
-
-def anchored(markdown: str) -> Document:
-    """Markdown marks a place that links point to with an empty element of HTML."""
-    marked = Document(markdown).rewritten(EMPTY_ANCHOR, lambda match: f"{FILLER}{match['name']}{FILLER}")
-    pieces = marked.split(FILLER)
-    texts, names = pieces[::2], pieces[1::2]
-    anchors = dict(zip(names, accumulate(map(len, texts)), strict=False))
-    return Document("".join(texts), anchors=anchors)
-
-
-def office_page(download: Download) -> Page:
-    anydoc = optional_module("anydoc", "a binary file, perhaps an office document", "documents", "firecrawl-anydoc")
-    try:
-        markdown = anydoc.to_markdown_bytes(download.body)
-    except anydoc.ConvertError as error:
-        cause = clip(one_line(str(error)), 100)
-        raise Failure(f"this is a binary file, and no document that can be read ({cause})") from None
-    if not markdown.strip():
-        raise Failure("the document has no text")
-    return download.page(anchored(cleaned(markdown)), Facts())
-
-
-def cell_text(value: Json) -> str:
-    """Notebooks keep text whole or as a list of lines, and tracebacks with their colours."""
-    return re.sub(r"\x1b\[[\d;]*m", "", "".join(value)).strip("\n")
-
-
-def cell_blocks(cell: Json, language: str) -> Iterator[str]:
-    source = cell_text(cell["source"])
-    if cell["cell_type"] != "code":
-        source = re.sub(r"data:[\w/+]++;base64,[\w+/=]++", "data:", source)
-        yield Document(source).whole().text()  # which closes its fences
-    elif source:
-        yield fenced(source, language)
-    for output in cell.get("outputs", ()):
-        data = output.get("data", {})
-        error = f"{output['ename']}: {output['evalue']}" if "ename" in output else ""
-        text = cell_text(output.get("text") or data.get("text/plain") or error)
-        rendered = cell_text(data.get("text/markdown", ""))
-        if "text/html" in data and text[:1] in "<":  # the plain text is missing, or only names an object
-            rendered = rendered or convert_html(cell_text(data["text/html"]), "", full_page=True).markdown
-        if rendered:
-            yield f"Output:\n\n{nested(rendered)}"
-        elif text:
-            yield f"Output:\n\n{fenced(text)}"
-        else:
-            yield f"[Output: {literal(', '.join(data))}]"
-
-
-def notebook_page(download: Download) -> Page:
-    notebook = parse_json(download.text())
-    try:
-        cells = notebook["nbformat"] and notebook["cells"]
-        about = notebook["metadata"].get("language_info", {})
-        language = re.sub(r"[^\w+#]", "", about.get("name", ""))
-        blocks = [block for cell in cells for block in cell_blocks(cell, language)]
-    except (AttributeError, LookupError, TypeError):  # JSON of some other kind
-        return text_page(download)
-    return download.page(Document(join_filled("\n\n", *blocks) or "The notebook is empty."), Facts())
-
-
-def feed_field(element: Any, *names: str) -> Any:
-    """The first of these children that has any text, whatever their namespace, or else an empty element."""
-    for name in names:
-        for child in element.iterfind("{*}" + name):
-            if feed_text(child):
-                return child
-    return etree.Element("none")
-
-
-def field_text(element: Any, *names: str) -> str:
-    return feed_text(feed_field(element, *names))
-
-
-def feed_text(element: Any) -> str:
-    return "".join(element.itertext()).strip()
-
-
-def feed_html(element: Any) -> str:
-    """RSS holds HTML. Atom says what it holds, and by default that is text."""
-    kind = element.get("type", "text" if "Atom" in element.tag else "html")
-    if kind == "xhtml":
-        return etree.tostring(element, encoding="unicode", with_tail=False)
-    return escape_html(feed_text(element)) if kind == "text" else feed_text(element)
-
-
-def feed_link(entry: Any, url: str, *paths: str) -> str:
-    """The address at the first of these XPaths that has one."""
-    references = filter(None, (entry.xpath(f"normalize-space({path})") for path in paths))
-    return next((link_target(absolute(url, reference)) for reference in references), "")
-
-
-def feed_entry(entry: Any, url: str) -> str:
-    link = feed_link(entry, url, *ENTRY_LINKS)
-    date = short_date(field_text(entry, "pubDate", "published", "updated", "date"))
-    about = join_filled(", ", literal(date), link, feed_link(entry, url, ENCLOSURE))
-    content = feed_field(entry, "encoded", "content", "description", "summary", "*/{*}description")
-    body = convert_html(feed_html(content), link or url, full_page=True).markdown
-    title = unescape(field_text(entry, "title")[:500])
-    heading = f"## {literal(title) or '(no title)'}"
-    return join_filled("\n\n", heading, about, nested(body))
-
-
-def feed_page(download: Download) -> Page:
-    parser = etree.XMLParser(encoding="utf-8", recover=True, resolve_entities=False, huge_tree=True)
-    xml = SURROGATE_REFERENCE.sub("", download.text().lstrip())
-    root = etree.fromstring(xml.encode(), parser)
-    entries: Any = [] if root is None else root.xpath(FEED_ENTRIES)
-    if not entries:
-        return text_page(download)
-    written = (feed_entry(entry, download.url) for entry in entries[:MAX_FEED_ENTRIES])
-    texts = fitting(written, most_chars(download.body), len)
-    if len(texts) < len(entries):
-        texts.append(f"[Cut: only the first {len(texts):,} of {len(entries):,} entries are here.]")
-    document = Document("\n\n".join(texts))
-    facts = Facts(field_text(root, "title", "channel/{*}title"))
-    return download.page(document, facts, warning=require_legible(download, document))
-
-
-def nested(markdown: str) -> str:
-    """A post, made unable to pose as another post or to swallow the next: headings lowered, fences closed."""
-
-    def lowered(match: Match) -> str:
-        hashes = "#" * min(heading_level(match) + 2, 6)
-        return f"{hashes} {match['title'] or match['underlined']}"
-
-    markdown = Document(cleaned(markdown)).rewritten(HEADING_LINE, lowered)
-    return Document(markdown).whole().text()
-
-
-# --- Choosing one ---
-
-Converter = Callable[[Download], Page]
-MARKUP_EFFORT = 8  # a byte of a feed, a notebook or Markdown may cost as much as this many of plain text
-DOCUMENT_START = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
-# Shown unaltered with full_page.
-RENDERED_FORMATS: dict[str, Converter] = {
-    r"""\s*+\{\s*+"(?:cells|nbformat|metadata)"\s*+:""": notebook_page,
-    r"\s*+(?:<[?!][^>]*+>[\s\]>]*+)*+<(?:rss|feed|rdf:RDF)\b": feed_page,
-}
-
-
-def converter_for(download: Download) -> Converter:
-    """By how the download begins, and only then by its label, which is often wrong."""
-    label, start = download.content_type, download.text(2000)
-    if start.lstrip().startswith("%PDF-") or ("pdf" in label and "%PDF-" in start):
-        return pdf_page
-    if download.body.startswith(DOCUMENT_START):
-        return office_page
-    if not start.lstrip().startswith("<") and is_binary(start):
-        raise binary_failure(label)
-    for pattern, converter in RENDERED_FORMATS.items():
-        if re.match(pattern, start):
-            return text_page if download.full_page else converter
-    if "html" in label or (HTML_START.match(start) and not re.search("text/|xml$", label)):
-        return html_page
-    is_file = download.full_page or TEXT_PATH.search(download.file_name)
-    return offered_page if "markdown" in label and not is_file else text_page
-
-
-def effort(download: Download, converter: Converter) -> float:
-    """What a conversion may cost, in bytes of plain text that would take as long."""
-    if converter in (pdf_page, office_page):
-        return math.inf  # their libraries have no bound on time or memory
-    if converter is text_page:
-        return len(download.body)
-    if converter is html_page:  # most bytes of a large page are scripts, which cost little
-        return len(download.body) / 2 + 50 * download.body.count(b"<")
-    return MARKUP_EFFORT * len(download.body)
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Scheduling
-#
-# For later sections: first_to_succeed and its helpers, deadline, Job, Store, Rests, Cache, Child, Workers.
-# ---------------------------------------------------------------------------------------------------------------------
-
-MAX_CACHE_BYTES = 64_000_000
-MAX_REST_SECONDS = 86_400
-SILENCES_ALLOWED = 3
-SMALL_BYTES = 500_000  # up to here a conversion is over before those that wait for it would notice
-LARGE_BYTES = 2_000_000  # and up to here before anyone would want to stop it
-QUICK_VIEW_CHARS = 30_000  # any view of a shorter page takes too little time to be worth a thread
-WORKER_IDLE_SECONDS = 20
-WORKER_BYTES = 1_000_000_000  # the memory that a worker may take, or 40 times the largest download if that is more
-
-Work = Callable[[], Awaitable[T]]
-Progress = Callable[[str], Awaitable[None]]
-
-
-async def no_progress(_message: str) -> None:
-    pass
-
-
-@contextmanager
-def deadline(limit_seconds: float, party: str = "") -> Iterator[None]:
-    with anyio.move_on_after(limit_seconds) as scope:
-        yield
-    if scope.cancelled_caught:
-        raise Failure(f"no answer {party}within {limit_seconds:g} s")
-
-
-async def outcome_of(work: Awaitable[T]) -> T | Failure:
-    try:
-        return await work
-    except Exception as error:
-        return as_failure(error)
-
-
-def successes(outcomes: Mapping[K, T | Failure]) -> dict[K, T]:
-    return {key: outcome for key, outcome in outcomes.items() if not isinstance(outcome, Failure)}
-
-
-async def first_to_succeed(
-    waiting: list[K],
-    attempt: Callable[[K], Awaitable[T]],
-    *,
-    wanted: int,
-    patience: Callable[[K], float] = lambda _: MAX_CALL_SECONDS,
-    end: float = math.inf,  # by anyio's clock
-    progress: Progress = no_progress,
-) -> dict[K, T | Failure]:
-    """Try the items in order, `wanted` at a time, until that many have succeeded or failed conclusively.
-
-    A failure starts the next at once, and silence for longer than the patience starts it alongside. An attempt may
-    reorder those that wait. Gives the outcome of each that was started, in that order.
-    """
-    outcomes: dict[K, T | Failure] = {}
-    turns = asyncio.Semaphore(wanted)
-    tried = count(1)
-    settled = count(1)
-
-    async def run(item: K) -> None:
-        overdue = asyncio.get_running_loop().call_later(patience(item), turns.release)
-        try:
-            outcome = outcomes[item] = await outcome_of(attempt(item))
-        finally:
-            overdue.cancel()
-        await progress(f"Tried {next(tried)}")
-        if isinstance(outcome, Failure) and not isinstance(outcome, Conclusive):
-            turns.release()
-        elif next(settled) == wanted:
-            group.cancel_scope.cancel()
-
-    async with anyio.create_task_group() as group:
-        group.cancel_scope.deadline = end
-        while waiting:
-            await turns.acquire()
-            if group.cancel_scope.cancel_called:
-                break
-            outcomes[waiting[0]] = Unfinished("reading it was not finished in time")
-            group.start_soon(run, waiting.pop(0))
-    return outcomes
-
-
-async def all_outcomes(
-    items: list[K], attempt: Callable[[K], Awaitable[T]], progress: Progress = no_progress
-) -> dict[K, T | Failure]:
-    return await first_to_succeed(items, attempt, wanted=len(items), progress=progress)
-
-
-class Job(Generic[T]):
-    """Work in a task of its own, which several may wait for.
-
-    It is stopped through an anyio scope, because httpcore strands connections when asyncio cancels it.
-    """
-
-    def __init__(self, work: Work[T]) -> None:
-        self.scope = anyio.CancelScope()
-        self.task = asyncio.create_task(self.run(work))
-        self.waiters = 0
-
-    async def run(self, work: Work[T]) -> T | Failure:
-        with self.scope:
-            return await outcome_of(work())
-        return Failure("cancelled")
-
-    async def result(self) -> T:
-        outcome = await asyncio.shield(self.task)
-        if isinstance(outcome, Failure):
-            raise copy.copy(outcome)
-        return outcome
-
-
-@dataclass(frozen=True, slots=True)
-class Kept:
-    value: Any
-    expiry: float
-    size: int
-
-
-class Store:
-    """Values that expire. When it is full, those that were used longest ago go."""
-
-    def __init__(self, clock: Callable[[], float], capacity: int) -> None:
-        self.clock = clock
-        self.room = capacity
-        self.entries: OrderedDict[Hashable, Kept] = OrderedDict()
-
-    def get(self, key: Hashable, grace_seconds: float = 0) -> Any:
-        if key not in self.entries or self.seconds_left(key) <= -grace_seconds:
-            return None
-        self.entries.move_to_end(key)
-        return self.entries[key].value
-
-    def seconds_left(self, key: Hashable) -> float:
-        return self.entries[key].expiry - self.clock()
-
-    def put(self, key: Hashable, value: object, lifetime: float, size: int = 1) -> None:
-        if key in self.entries:
-            self.room += self.entries.pop(key).size
-        self.entries[key] = Kept(value, self.clock() + lifetime, size)
-        self.room -= size
-        while self.room < 0 and len(self.entries) > 1:  # the newest stays, so that it can be paged
-            _, oldest = self.entries.popitem(last=False)
-            self.room += oldest.size
-
-
-class Rests:
-    """The services and sites that are being left alone, and why."""
-
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.causes = Store(clock, 10_000)
-
-    def begin(self, name: str, cause: Unavailable) -> None:
-        self.causes.put(name, copy.copy(cause), min(cause.rest_seconds, MAX_REST_SECONDS))
-
-    def require_none(self, name: str) -> None:
-        if cause := self.causes.get(name):
-            left = math.ceil(self.causes.seconds_left(name))
-            kind = Conclusive if isinstance(cause, Conclusive) else Failure
-            raise kind(f"not asked for another {left:,} s after this: {cause}")
-
-
-class Silences:
-    """The one rule for readers and instances: what has stayed silent a few times in a row loses its head start."""
-
-    def __init__(self) -> None:
-        self.in_a_row: Counter[str] = Counter()
-
-    def head_start(self, name: str, seconds: float) -> float:
-        return seconds if self.in_a_row[name] < SILENCES_ALLOWED else 0
-
-    async def watch(self, name: str, seconds: float, work: Work[T]) -> T:
-        """Ask a service. Even if another overtakes it, it has its seconds, so that an answer wins its place back."""
-
-        def note_outcome() -> None:
-            self.in_a_row[name] = 0 if job.task.done() else self.in_a_row[name] + 1
-
-        job = Job(work)
-        due = asyncio.get_running_loop().call_later(seconds, note_outcome)
-        try:
-            return await job.result()
-        finally:
-            job.scope.deadline = due.when()
-
-
-class Cache:
-    """Keeps results, but not failures or what is given no size, and lets identical calls in flight share one job."""
-
-    def __init__(self, config: Config) -> None:
-        self.lifetime = config.cache_seconds
-        self.store = Store(config.clock, MAX_CACHE_BYTES)
-        self.jobs: dict[Hashable, Job[Any]] = {}
-
-    async def get(self, key: Hashable, work: Work[T], size: Callable[[T], int]) -> T:
-        async def work_and_keep() -> T:
-            value = await work()
-            if self.lifetime and (taken := size(value)):
-                self.store.put(key, value, self.lifetime, taken)
-            return value
-
-        if kept := self.store.get(key):
-            return cast(T, kept)
-        if key not in self.jobs:
-            self.jobs[key] = Job(work_and_keep)
-        job: Job[T] = self.jobs[key]
-        job.waiters += 1
-        try:
-            return await job.result()
-        finally:
-            job.waiters -= 1
-            if not job.waiters:  # the last to leave stops the work
-                self.jobs.pop(key).scope.cancel()
-
-
-# This loads this very file and calls one of its functions. multiprocessing would run the importer's main script again.
-OWN_PROGRAM = """
-import importlib.machinery, importlib.util, json, sys
-file, sys.path[:], function, arguments = json.loads(sys.argv[1])
-loader = importlib.machinery.SourceFileLoader("searxng_mcp", file)
-spec = importlib.util.spec_from_loader(loader.name, loader)
-module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-loader.exec_module(module)
-getattr(module, function)(*arguments)
-"""
-TOO_COSTLY = "converting it took too much memory, or crashed; look for another copy"
-
-
-class Unpickler(pickle.Unpickler):
-    """This module has another name on the other side when it runs as a script or lies in a package."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        return globals().get(name) or super().find_class(module, name)
-
-
-def send_value(value: object, pipe: IO[bytes]) -> None:
-    pickle.dump(value, pipe)
-    pipe.flush()
-
-
-def serve_conversions(most_bytes: int) -> None:
-    """A worker's life. It converts in a thread, so that it sees at once when its parent's end of the pipe closes."""
-
-    def convert(work: Callable[[], Page]) -> None:
-        try:
-            send_value(work(), sys.stdout.buffer)
-        except MemoryError:
-            os._exit(1)
-        except Exception as error:
-            send_value(as_failure(error), sys.stdout.buffer)
-
-    with suppress(ImportError, ValueError):  # not every system offers a cap
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
-    requests = os.fdopen(os.dup(0), "rb")  # on Windows, a read that waits on stdin can hang the loading of a DLL
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    try:
-        while True:
-            threading.Thread(target=convert, args=[Unpickler(requests).load()]).start()
-    finally:
-        os._exit(0)
-
-
-class Child(subprocess.Popen[bytes]):
-    """A process that we talk to through pipes. It is in a session of its own, so Ctrl-C reaches only us."""
-
-    stdin: IO[bytes]
-    stdout: IO[bytes]
-
-    def __init__(self, *command: str, **options: Any) -> None:
-        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True, **options)
-
-    def ask(self, work: Callable[[], Page]) -> Page | Failure:
-        try:
-            send_value(work, self.stdin)
-            return cast(Page | Failure, Unpickler(self.stdout).load())
-        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            self.wait()
-            return Failure(TOO_COSTLY)
-
-    def stop(self) -> None:
-        self.terminate()
-        self.release()
-
-    def release(self) -> None:
-        """Close its stdin, and leave it to end in its own time."""
-        with suppress(OSError):
-            self.stdin.close()
-        threading.Thread(target=self.reap, daemon=True).start()
-
-    def reap(self) -> None:
-        with suppress(OSError), self:  # which closes the pipes, and waits
-            pass
-
-
-def own_process(function: str, *arguments: Json, **options: Any) -> Child:
-    call = json.dumps([__file__, sys.path, function, arguments], default=str)
-    return Child(sys.executable, "-P", "-c", OWN_PROGRAM, call, **options)
-
-
-class Workers:
-    """Runs the work that would stall the event loop: in a thread, or, if it may have to be stopped, in a process."""
-
-    def __init__(self, config: Config) -> None:
-        self.memory = max(WORKER_BYTES, 40 * config.max_bytes)
-        self.threads = anyio.CapacityLimiter(32)
-        # lxml gives up the GIL at every tag, so two pages side by side take twice as long as one after the other.
-        self.small_pages = anyio.CapacityLimiter(1)
-        self.middling_pages = anyio.CapacityLimiter(1)
-        cores = min(os.cpu_count() or 1, 8)
-        self.large_pages = asyncio.Semaphore(cores)  # with more at once, each would only finish later
-        self.unbounded = asyncio.Semaphore(cores + 2)  # so that a slow file or two don't block the rest
-        self.idle: list[Child] = []
-        self.retirement: asyncio.TimerHandle | None = None
-
-    async def run(self, work: Callable[[], Page], size: float) -> Page:
-        if size <= LARGE_BYTES:
-            queue = self.small_pages if size < SMALL_BYTES else self.middling_pages
-            return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=queue)
-        async with self.unbounded if math.isinf(size) else self.large_pages:
-            outcome = await self.in_process(work)
-        if isinstance(outcome, Failure):
-            raise outcome
-        return outcome
-
-    async def view(self, page: Page, work: Callable[[], T]) -> T:
-        return work() if len(page.document.text) < QUICK_VIEW_CHARS else await self.in_thread(work)
-
-    async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await anyio.to_thread.run_sync(work, *arguments, abandon_on_cancel=True, limiter=self.threads)
-
-    async def in_process(self, work: Callable[[], Page]) -> Page | Failure:
-        worker = self.take_worker()
-        try:
-            outcome = await anyio.to_thread.run_sync(worker.ask, work, abandon_on_cancel=True)
-        except BaseException:
-            worker.stop()
-            raise
-        self.idle.append(worker)
-        if self.retirement:
-            self.retirement.cancel()
-        self.retirement = asyncio.get_running_loop().call_later(WORKER_IDLE_SECONDS, self.retire)
-        return outcome
-
-    def take_worker(self) -> Child:
-        while self.idle:
-            worker = self.idle.pop()
-            if worker.poll() is None:
-                return worker
-            worker.stop()
-        return own_process("serve_conversions", self.memory)
-
-    def retire(self) -> None:
-        while self.idle:
-            self.idle.pop().stop()
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Guarded HTTP
-#
-# For later sections: the functions on addresses and URLs, documented_format, Response, Web, Chain.
-# ---------------------------------------------------------------------------------------------------------------------
-
-REDIRECTS = (301, 302, 303, 307, 308)
-MAX_REDIRECTS = 10
-MAX_ERROR_BYTES = 2_000  # the longest explanation of an HTTP error that is read
-GZIP_START = b"\x1f\x8b"
-READS_PER_HOST = 6  # at a time, as browsers do it
-# Ranges that some Python versions call global. IPv6 outside 2000::/3 is refused as well.
-SPECIAL_NETWORKS = ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")
-PRIVATE_NAME = re.compile(r"^[^.]*\.?$|\.(?:localhost|local|internal|lan|home|corp|intranet|arpa|onion|\d+|0x\w*)\.?$")
-BINARY_TYPE = re.compile(r"(?:image|audio|video|font|model)/|application/[\w.-]*(?:zip|tar|rar|7z|xz|zstd|wasm)\b")
-TRACKING = re.compile(r"(?<=[?&])(?:utm_\w+|fbclid|gclid|msclkid|mc_[ce]id|srsltid|igshid|yclid|ref_src)=[^&#]*+&?")
-UNKNOWN_ISSUER = (2, 18, 19, 20, 21)  # OpenSSL's codes for a chain that leads to no root that we have
-NO_CONNECTION = (httpcore.ConnectError, httpcore.ConnectTimeout, httpcore.ProxyError)
-CONNECTION_CLOSED = (httpcore.RemoteProtocolError, httpcore.ReadError, httpcore.WriteError)
-TRANSPORT_ERRORS = (*NO_CONNECTION, httpcore.NetworkError, httpcore.ProtocolError, OSError, EOFError, zlib.error)
-
-Headers = Mapping[str, str]
-parse_network = lru_cache(partial(ip_network, strict=False))
-
-
-def in_networks(host: str, networks: Iterable[Network | str]) -> bool:
-    """Whether a host is an address in one of the networks. What is neither address nor network matches nothing."""
-    for each in networks:
-        with suppress(ValueError):
-            ip = ip_address(host)
-            if (getattr(ip, "ipv4_mapped", None) or ip) in parse_network(each):
-                return True
-    return False
-
-
-def is_public(address: str) -> bool:
-    ip = ip_address(address)
-    if ip.version == 6:
-        if ip.ipv4_mapped or ip in parse_network("64:ff9b::/96"):  # an IPv4 address in disguise
-            ip = ip_address(int(ip) & 0xFFFFFFFF)
-        elif ip not in parse_network("2000::/3"):
-            return False
-    return ip.is_global and not ip.is_multicast and not in_networks(str(ip), SPECIAL_NETWORKS)
-
-
-def is_loopback(host: str) -> bool:
-    return host == "localhost" or in_networks(host, ("127.0.0.0/8", "::1"))
-
-
-def bypasses_proxy(url: URL, no_proxy: str) -> bool:
-    entries = re.findall(r"[^\s,]+", re.sub(r"[\[\]]", "", no_proxy))
-    endings = tuple(f".{entry.lstrip('*.')}" for entry in entries)
-    port = url.port or (443 if url.scheme == "https" else 80)
-    name = f".{url.host}"
-    is_listed = name.endswith(endings) or f"{name}:{port}".endswith(endings)
-    return is_listed or "*" in entries or in_networks(url.host, entries)
-
-
-def without_login(url: URL | str) -> str:
-    """A URL without its user name and password, even one that holds a bare slash."""
-    return re.sub(r"^((?:[^/]*//)?+)(?:[^/?#]*@|[^/?#:\[]*:(?!\d+[/?#]).*@)", r"\1", str(url))
-
-
-def without_tracking(url: URL | str) -> str:
-    return TRACKING.sub("", str(url)).rstrip("?&")
-
-
-def page_url(text: str) -> URL:
-    """A URL as a model or a redirect gave it, without its fragment."""
-    text = re.sub(r"[\t\r\n\ud800-\udfff]", "", text).strip(" <\"'`").removesuffix(">")
-    if len(text) > MAX_URL_CHARS:
-        raise Failure(f"the URL is longer than the limit of {MAX_URL_CHARS:,} characters")
-    if not re.match(r"[a-z][a-z0-9+.-]*:(?!\d+(?:[/?#]|$))", text, re.I):
-        scheme = "http" if re.match(r"[^/?#]*:(?!443\b)\d+(?:[/?#]|$)", text) else "https"  # by its port
-        text = f"{scheme}://{text.removeprefix('//')}"
-    if "://" in text:
-        with suppress(ValueError):
-            return http_url(text.partition("#")[0])
-    raise Failure("only http and https URLs with a valid host and port can be read")
-
-
-@dataclass(frozen=True)
-class Response:
-    url: URL
-    status: int
-    headers: httpx.Headers
-    body: bytes = b""
-
-    @property
-    def content_type(self) -> str:
-        return str(self.headers.get("content-type", "")).lower()
-
-    @property
-    def status_line(self) -> str:
-        return f"HTTP {self.status} {responses.get(self.status, '')}".strip()
-
-    def download(self, url: str, reader: str, *, full_page: bool = False) -> Download:
-        return Download(url, reader, self.content_type, self.body, full_page)
-
-    def json(self) -> Json:
-        return parse_json(self.body.decode("utf-8-sig", "replace"))
-
-    def wait_seconds(self, default: float) -> float:
-        """How long the server asks to be left alone."""
-        wait = self.headers.get("retry-after", "")
-        with suppress(OverflowError, ValueError):
-            if date := parsedate_tz(wait):
-                return mktime_tz(date) - time.time()
-        return number(wait, int(default))
-
-
-def require_ok(response: Response) -> Response:
-    if response.status != 200:
-        raise Failure(response.status_line)
-    return response
-
-
-@contextmanager
-def documented_format(service: str) -> Iterator[None]:
-    """Lets the block read a service's JSON as its docs describe it, without a check on every field."""
-    try:
-        yield
-    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
-        log.warning("The reply of %s is not in its format (%s)", service, type(error).__name__)
-        raise Failure(f"the reply is not in the format of {service}") from None
-
-
-class Guard(httpcore.AsyncNetworkBackend):
-    """Judges the addresses that are dialled, so that no spelling, redirect or second lookup gets around it."""
-
-    def __init__(self, config: Config) -> None:
-        self.config = config
-
-    async def resolve(self, host: str) -> list[str]:
-        with suppress(ValueError):
-            return [str(ip_address(host))]
-        with suppress(OSError, ValueError):
-            return await self.config.resolve(host)
-        return []
-
-    async def addresses(self, host: str, *, proxied: bool = False) -> list[str]:
-        found = await self.resolve(host)
-        # A network with a proxy may have no DNS for outside names, so there a public-looking name is enough.
-        if not found and (not proxied or PRIVATE_NAME.search(host)):
-            raise Failure(f"the host {host} was not found; check its spelling")
-        if not all(is_public(each) or in_networks(each, self.config.allowed_networks) for each in found):
-            raise Failure(f"{host} is not a public address; to read it, add its network to SEARXNG_MCP_ALLOW_NETWORKS")
-        return found
-
-    async def connect_tcp(self, host: str, port: int, *_: Any, **options: Any) -> httpcore.AsyncNetworkStream:
-        found = await self.addresses(host)
-        ends = [found[0], found[-1]]  # which are of both IP versions
-        *first, last = dict.fromkeys(ends + found)
-        for address in first:
-            with suppress(httpcore.ConnectError, httpcore.ConnectTimeout):
-                return await self.config.backend.connect_tcp(address, port, timeout=3)
-        return await self.config.backend.connect_tcp(last, port, **options)
-
-
-def require_within(size: int, max_bytes: int) -> None:
-    if size > max_bytes:
-        raise Failure(f"the download is over the limit of {max_bytes:,} bytes (SEARXNG_MAX_CONTENT_BYTES)")
-
-
-async def read_body(response: httpcore.Response, headers: httpx.Headers, max_bytes: int) -> bytes:
-    """Inflates by hand, since a client library would unpack a whole bomb before we could count it."""
-    coding = headers.get("content-encoding", "").strip().lower()
-    if re.search(r"br|zstd|compress|,", coding):
-        raise Failure("the server used a compression that was not asked for")
-    require_within(number(headers.get("content-length"), 0), max_bytes)
-    inflater = None
-    if coding in ("gzip", "x-gzip", "deflate"):
-        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-    body = io.BytesIO()
-    received = 0
-    async for chunk in response.aiter_stream():
-        received += len(chunk)
-        room = max_bytes + 1 - body.tell()
-        body.write(inflater.decompress(chunk, room) if inflater else chunk)
-        require_within(max(received, body.tell()), max_bytes)
-    if inflater and received and (not inflater.eof or inflater.unused_data.startswith(GZIP_START)):
-        raise zlib.error  # cut off, or in several parts
-    return body.getvalue()
-
-
-def connection_trouble(error: Exception, place: str) -> str:
-    cause = error.args[0] if error.args else None
-    if not isinstance(cause, ssl.SSLError):
-        return f"could not connect to {place}"
-    if not isinstance(cause, ssl.SSLCertVerificationError):
-        return f"TLS with {place} failed; it may speak only http://"
-    if cause.verify_code in UNKNOWN_ISSUER:
-        return f"the certificate of {place} is not trusted; for a private CA, set SSL_CERT_FILE"
-    return f"the certificate of {place} is not valid ({cause.verify_message.rstrip('.')}), which only the site can mend"
-
-
-@dataclass(frozen=True)
-class Route:
-    """How requests travel. Each route has its pool of connections."""
-
-    scheme: str
-    proxy: URL | None
-    is_trusted: bool
-    keeps_alive: bool = True
-
-
-class Web:
-    """Makes every request. It uses httpx's connection pool directly, which keeps no cookies and logs no URLs."""
-
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.guard = Guard(config)
-        self.rests = Rests(config.clock)
-        self.silences = Silences()
-        self.turns: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
-        self.pools: dict[Route, httpcore.AsyncConnectionPool] = {}
-        # Pages share one limit and each service has its own, so that one that hangs cannot starve the rest.
-        self.slots: dict[bytes, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, config.max_parallel))
-
-    @cached_property
-    def tls(self) -> ssl.SSLContext:
-        try:
-            if self.config.ca_file:
-                return ssl.create_default_context(cafile=self.config.ca_file)
-            return httpx.create_ssl_context(trust_env=False)
-        except OSError:
-            raise Failure("SSL_CERT_FILE or REQUESTS_CA_BUNDLE must name a file of PEM certificates") from None
-
-    def turn(self, reader: str, url: URL) -> asyncio.Semaphore:
-        """Limits one reader's work on one host, so that a host that hangs holds up no other."""
-        return self.turns.setdefault((reader, url.netloc), asyncio.Semaphore(READS_PER_HOST))
-
-    def route(self, url: URL, *, trusted: bool) -> Route:
-        proxy = self.config.https_proxy if url.scheme == "https" else self.config.http_proxy
-        if proxy and ((trusted and is_loopback(url.host)) or bypasses_proxy(url, self.config.no_proxy)):
-            proxy = None
-        return Route(url.scheme, proxy, trusted)
-
-    def proxy(self, url: URL) -> httpcore.Proxy:
-        login = (url.username.encode(), url.password.encode()) if url.userinfo else None
-        return httpcore.Proxy(without_login(url), login, ssl_context=self.tls if url.scheme == "https" else None)
-
-    def pool(self, route: Route) -> httpcore.AsyncConnectionPool:
-        if route not in self.pools:
-            self.pools[route] = httpcore.AsyncConnectionPool(
-                ssl_context=self.tls if route.scheme == "https" else None,
-                proxy=self.proxy(route.proxy) if route.proxy else None,
-                network_backend=self.config.backend if route.is_trusted or route.proxy else self.guard,
-                max_connections=None,  # the pool loses a slot for each request that is cancelled in its queue
-                max_keepalive_connections=20 if route.keeps_alive else 0,
-                keepalive_expiry=4,
-            )
-        return self.pools[route]
-
-    def request(self, url: URL, extra: Headers, body: bytes | None) -> httpcore.Request:
-        headers = {
-            "host": url.netloc.decode(),
-            "accept": "*/*",
-            "accept-encoding": "gzip",
-            "accept-language": "*",
-            "user-agent": self.config.user_agent,
-        }
-        if url.userinfo:
-            login = f"{url.username}:{url.password}".encode()
-            headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
-        if body:
-            headers["content-length"] = str(len(body))
-        headers |= {name.lower(): value for name, value in extra.items()}
-        return httpcore.Request(
-            "POST" if body else "GET",
-            httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path),
-            headers=[(name.title(), value.encode()) for name, value in headers.items()],
-            content=body,
-            extensions={"timeout": {"connect": 10}},
-        )
-
-    async def open(self, request: httpcore.Request, route: Route) -> httpcore.Response:
-        try:
-            return await self.pool(route).handle_async_request(request)
-        except CONNECTION_CLOSED:  # a server may close a kept connection just as it is used again
-            return await self.pool(replace(route, keeps_alive=False)).handle_async_request(request)
-
-    async def receive(self, url: URL, reply: httpcore.Response, *, is_page: bool) -> Response:
-        response = Response(url, reply.status, httpx.Headers(reply.headers))
-        if 300 <= reply.status < 400:
-            return response
-        if is_page and reply.status >= 400:
-            with suppress(Failure, *TRANSPORT_ERRORS):
-                if re.search("json|text/plain", response.content_type):
-                    return replace(response, body=await read_body(reply, response.headers, MAX_ERROR_BYTES))
-            return response
-        may_be_mislabelled = TEXT_PATH.search(url.path) or DOCUMENT_PATH.search(url.path)
-        if is_page and BINARY_TYPE.match(response.content_type) and not may_be_mislabelled:
-            raise binary_failure(response.content_type)
-        body = await read_body(reply, response.headers, self.config.max_bytes)
-        if may_be_mislabelled and body.startswith(GZIP_START):  # like sitemap.xml.gz
-            body = await anyio.to_thread.run_sync(
-                gzip.GzipFile(fileobj=io.BytesIO(body)).read, self.config.max_bytes + 1
-            )
-            require_within(len(body), self.config.max_bytes)
-        return replace(response, body=body)
-
-    async def send(self, url: URL, headers: Headers, body: bytes | None = None, *, trusted: bool = True) -> Response:
-        """One request. Only a service that the settings name is trusted to be at any address."""
-        route = self.route(url, trusted=trusted)
-        place = url.netloc.decode()
-        if route.proxy:
-            place += f" through the proxy {route.proxy.netloc.decode()}"
-            if not trusted:
-                await self.guard.addresses(url.raw_host.decode(), proxied=True)
-        try:
-            async with self.slots[url.netloc if trusted else b""]:
-                reply = await self.open(self.request(url, headers, body), route)
-                async with aclosing(reply):
-                    return await self.receive(url, reply, is_page=not trusted and "Accept" in headers)
-        except NO_CONNECTION as error:
-            kind = Unreachable if trusted else Failure
-            raise kind(connection_trouble(error, place)) from None
-        except TRANSPORT_ERRORS:
-            raise Failure(f"the reply from {place} broke off or was malformed; try again") from None
-
-    async def aclose(self) -> None:
-        for pool in list(self.pools.values()):
-            await pool.aclose()
-
-
-class Chain:
-    """The requests that lead to one page. They share their cookies, and one count of redirects of any kind."""
-
-    def __init__(self, web: Web, url: URL | str, headers: Headers, *, trusted: bool) -> None:
-        self.web = web
-        self.first = self.url = URL(url)
-        self.headers = headers
-        self.is_trusted = trusted
-        self.cookies: httpx.Cookies | None = None
-        self.redirects = 0
-
-    @property
-    def is_home(self) -> bool:
-        """Trust and credentials stay with the first origin."""
-        return self.url.scheme == self.first.scheme and self.url.netloc == self.first.netloc
-
-    def next_headers(self) -> dict[str, str]:
-        headers = dict(self.headers)
-        if not self.is_home:
-            headers.pop("Authorization", None)
-        if self.cookies:
-            request = httpx.Request("GET", self.url, cookies=self.cookies)
-            if cookie := request.headers.get("cookie"):
-                headers["Cookie"] = cookie
-        return headers
-
-    async def fetch(self) -> Response:
-        """Follows HTTP's redirects."""
-        while True:
-            async with self.web.turn("chain", self.url):
-                self.web.rests.require_none(self.url.netloc.decode())
-                trusted = self.is_trusted and self.is_home
-                response = await self.web.send(self.url, self.next_headers(), trusted=trusted)
-            if response.status not in REDIRECTS or "location" not in response.headers:
-                return response
-            self.redirect(response, response.headers["location"])
-
-    def redirect(self, response: Response, location: str) -> None:
-        self.redirects += 1
-        if self.redirects > MAX_REDIRECTS:
-            raise Failure(f"more than {MAX_REDIRECTS} redirects, probably a loop")
-        self.cookies = self.cookies or httpx.Cookies()
-        values = filter(str.isascii, response.headers.get_list("set-cookie"))
-        headers = [("set-cookie", value) for value in values]
-        request = httpx.Request("GET", self.url)
-        self.cookies.extract_cookies(httpx.Response(200, headers=headers, request=request))
-        try:
-            self.url = page_url(absolute(str(self.url), location))
-        except Failure:
-            raise Failure("it redirects to something that is not a valid http or https URL") from None
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# SearXNG
-#
-# For later sections: Hit, Results, Instance, Searxng, SITE_OPERATOR, and the helpers that make text of JSON.
-# ---------------------------------------------------------------------------------------------------------------------
-
-START_ONE = (
-    "Run with --embedded (or SEARXNG_URL=embedded) for a private SearXNG, set SEARXNG_URL to a running one, "
-    "or start one: docker run -d -p 127.0.0.1:8888:8080 searxng/searxng"
-)
-CREDENTIALS = "check SEARXNG_URL, and put any credentials in it or in SEARXNG_HEADERS"
-LIMITER = (
-    "its limiter refused the search; turn the limiter off, or add this machine's address to pass_ip in limiter.toml"
-)
-SEARCH_COMMAND = r"(?:!!|[!:]\w|<\d+(?!\S))"  # a word that SearXNG takes for a bang, a language or a timeout
-COMMAND_WORD = re.compile(rf"(?<!\S){SEARCH_COMMAND}\S*")
-BEFORE_COMMAND = re.compile(rf"(?<!\s)\s++(?={SEARCH_COMMAND})")
-# SearXNG answers a query that starts with one of these in lower case by itself, and asks no engine.
-ANSWERER_KEYWORD = re.compile(r"(?:random|min|max|avg|sum|range|prod) ")
-PHRASE = re.compile(r'(?<!\S)(-?"[^"]*")')
-SITE_OPERATOR = re.compile(r"""(?<![^\s(])(-?)site:["']?(?:https?://)?[*.]*+([^\s"'()]+)["']?""", re.I)
-SEARCH_OPERATOR = re.compile(r"(?<![^\s(])(?:-[^\s-]\S*|(?:site|after|before|filetype|ext):\S+|OR\b|in(?:title|url):)")
-DATE_OPERATOR = re.compile(r"(?<![^\s(])(after|before):(\d{4})(?:[-/](\d\d?))?(?:[-/](\d\d?))?\b", re.I)
-RANGE_DAYS = {"day": 1, "week": 7, "month": 31, "year": 366}
-URL_PARTS = re.compile(r"(?:\w+://)?(?:[^/?#]*@)?([^/?#]*)([^?#]*)\??([^#]*)(#[/!].*|).*", re.S)
-MAX_GET_BYTES = 3_500  # what fits in the request buffers of uWSGI and nginx
-RANK_DAMPING = 60  # reciprocal rank fusion's usual constant
-
-# --- Results ---
-
-CODE_LINES = 6
-
-
-@dataclass(frozen=True)
-class Hit:
-    """Its fields are those of the JSON reply, in which the details stand beside the rest."""
-
-    title: str
-    url: str
-    snippet: str
-    engines: tuple[str, ...]
-    score: float | None
-    details: Mapping[str, str]
-
-    @cached_property
-    def identity(self) -> Hashable:
-        """The same for copies of one result."""
-        if not self.url:
-            return self.title, self.snippet
-        return split_url(self.url.replace("//www.", "//", 1)), self.details.get("image")
-
-
-@dataclass(frozen=True)
-class Extra:
-    """Something beside the hits. Its kind is a key of the JSON reply."""
-
-    kind: str
-    text: str
-
-
-@dataclass(frozen=True)
-class Results:
-    hits: list[Hit]
-    extras: list[Extra]
-    failed: Mapping[str, str]  # the engines that did, and why
-    notes: tuple[str, ...] = ()
-    has_pages: bool = True
-
-    def failures(self) -> str:
-        failures = starmap("{} ({})".format, self.failed.items())
-        return clip(", ".join(failures), 400)
-
-    def memory(self) -> int:
-        """Nothing, and so not to be cached, if engines failed and left no hit."""
-        if self.failed and not self.hits:
-            return 0
-        return 5000 + sum(2000 + 4 * len(hit.url) for hit in self.hits)
-
-
-def plain(value: Json) -> str:
-    """One line of text for a field that may hold anything."""
-    if isinstance(value, (str, int, float)):
-        return one_line(str(value))
-    if isinstance(value, dict):
-        value = list(value.values())
-    return join_filled(", ", *map(plain, as_list(value)))
-
-
-def result_url(value: Json) -> str:
-    url = plain(value).replace(" ", "%20")
-    return f"https:{url}" if url.startswith("//") else url
-
-
-def pairs_text(pairs: Iterable[Json]) -> str:
-    return "; ".join(f"{plain(name)}: {plain(value)}" for name, value in pairs if value)
-
-
-def detail(value: Json) -> str:
-    text = plain(value)
-    return clip(text, 1000 if "://" in text else 120)
-
-
-def date_detail(value: Json) -> str:
-    return short_date(detail(value))
-
-
-def length_detail(value: Json) -> str:
-    if isinstance(value, int | float) and 0 < value < 1e7:
-        return str(timedelta(seconds=int(value))).removeprefix("0:")
-    return detail(value)
-
-
-def image_detail(value: Json) -> str:
-    url = detail(result_url(value))
-    return url if url.startswith("http") else ""
-
-
-def code_detail(pieces: Json) -> str:
-    """JSON has numbered lines, and the HTML page highlighted pieces of text."""
-    code = ""
-    for piece in pieces:
-        code += piece if isinstance(piece, str) else f"{piece[1]}\n"
-    lines = code.splitlines()[:CODE_LINES]
-    return "\n".join(clip(line.rstrip(), 120) for line in lines)
-
-
-# What makes a news item, an image, a video, a paper, a place or a package useful: SearXNG's name, ours, and its text.
-DETAILS = (
-    ("publishedDate", "published", date_detail),
-    ("pubdate", "published", date_detail),
-    ("metadata", "source", detail),
-    ("journal", "source", detail),
-    ("author", "author", detail),
-    ("authors", "author", detail),
-    ("length", "length", length_detail),
-    ("img_src", "image", image_detail),
-    ("resolution", "size", detail),
-    ("doi", "doi", detail),
-    ("pdf_url", "pdf", detail),
-    ("address", "address", detail),
-    ("version", "version", detail),
-    ("filename", "file", detail),
-    ("codelines", "code", code_detail),
-)
-
-
-def hit_details(result: Json) -> dict[str, str]:
-    details = {}
-    for key, name, write in DETAILS:
-        if result.get(key) and (text := write(result[key])):
-            details[name] = text
-    if "images" not in f"{result.get('template')} {result.get('category')}":
-        details.pop("image", None)  # it is only a thumbnail
-    return details
-
-
-def parse_hit(result: Json) -> Hit:
-    score = result.get("score")
-    has_score = isinstance(score, int | float) and abs(score) < 1e9
-    engines = as_list(result.get("engines") or result.get("engine"))
-    pairs = dict(result.get("kvmap") or ())
-    snippet = plain(result.get("content")) or pairs_text(pairs.items())
-    return Hit(
-        title=clip(plain(result.get("title")), 150),
-        url=without_tracking(result_url(result.get("url"))),
-        snippet=clip(snippet, 500),
-        engines=tuple(clip(plain(name), 40) for name in engines),
-        score=round(score, 2) if has_score else None,
-        details=hit_details(result),
-    )
-
-
-def translation_text(translation: Json) -> str:
-    definitions = plain(translation.get("definitions"))
-    return join_filled(": ", plain(translation["text"]), definitions)
-
-
-def answer_text(answer: Json) -> str:
-    if not isinstance(answer, dict):
-        return clip(plain(answer), 500)
-    parts = [plain(answer.get("answer"))]
-    parts += map(translation_text, as_list(answer.get("translations")))
-    parts += (plain(weather["summary"]) for weather in as_list(answer.get("current")))
-    text = clip(join_filled("; ", *parts), 600)
-    return join_filled(" ", text, result_url(answer.get("url")))
-
-
-def infobox_text(box: Json) -> str:
-    attributes = as_list(box.get("attributes"))
-    facts = pairs_text((each.get("label"), each.get("value")) for each in attributes)
-    links = (each.get("url") for each in as_list(box.get("urls")))
-    url = result_url(box.get("id") or next(links, ""))
-    title = plain(box.get("infobox"))
-    summary = clip(plain(box.get("content")), 350)
-    return join_filled(" ", f"{title}:", summary, clip(facts, 200), url)
-
-
-def short_text(value: Json) -> str:
-    return clip(plain(value), 80)
-
-
-# Each kind of extra: its text, and how many are kept.
-EXTRAS = {
-    "answers": (answer_text, 3),
-    "infoboxes": (infobox_text, 1),
-    "corrections": (short_text, 2),
-    "suggestions": (short_text, 4),
-}
-
-
-def parse_each(parse: Callable[[Json], T], items: Json) -> Iterator[T]:
-    """Engines fill these in, and one that does it oddly must not fail the search."""
-    for item in as_list(items):
-        with suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
-            yield parse(item)
-
-
-def parse_results(reply: Json) -> Results:
-    with documented_format("SearXNG"):
-        hits = list(parse_each(parse_hit, list(reply["results"])))
-        unresponsive = as_list(reply.get("unresponsive_engines"))
-        failed = {plain(name): plain(reason) for name, *reason in unresponsive}
-    extras = []
-    for kind, (text_for, most) in EXTRAS.items():
-        texts = filter(None, parse_each(text_for, reply.get(kind)))
-        extras += [Extra(kind, text) for text in islice(texts, most)]
-    hits.sort(key=lambda hit: hit.score or 0, reverse=True)
-    return Results([hit for hit in hits if len(hit.url) <= MAX_URL_CHARS], extras, failed)
-
-
-@lru_cache(maxsize=256)  # a site: term is compared with every hit
-def split_url(url: str) -> tuple[str, str, str]:
-    """The host, the path and the query, without what differs between copies of one address."""
-    host, path, query, route = URL_PARTS.findall(without_tracking(url))[0]
-    pairs = sorted(filter(None, query.split("&")))
-    if not host.isascii():
-        with suppress(UnicodeError):
-            host = host[:255].encode("idna").decode()
-    return host.lower(), unquote(path).rstrip("/"), "&".join(pairs) + route
-
-
-def is_on_site(url: str, site: str) -> bool:
-    host, path, _ = split_url(url)
-    site_host, site_path, _ = split_url(site.rstrip(",."))
-    if ":" not in site_host:
-        host = host.partition(":")[0]
-    if not f".{host}".endswith(f".{site_host}"):
-        return False
-    prefix = site_path.partition("*")[0].lower()
-    return path.lower().startswith(prefix)
-
-
-def is_wanted(hit: Hit, sites: list[tuple[str, str]]) -> bool:
-    """Enforce site: and -site:, which some engines ignore. Each site comes with its minus, if it has one."""
-    if any(is_on_site(hit.url, site) for minus, site in sites if minus):
-        return False
-    matches = [is_on_site(hit.url, site) for minus, site in sites if not minus]
-    return any(matches) or not matches
-
-
-def date_limits(request: SearchRequest) -> tuple[str, str]:
-    """The first day that a hit may be dated, and the first that is too late, in a form that compares as text."""
-    limits = {"after": "", "before": "9"}
-    for operator, *parts in DATE_OPERATOR.findall(PHRASE.sub("", request.query)):
-        limits[operator.lower()] = "-".join(part.zfill(2) for part in parts if part)
-    if request.time_range:
-        earliest = datetime.now(UTC) - timedelta(RANGE_DAYS[request.time_range] + 1)  # a day more, for time zones
-        limits["after"] = max(limits["after"], earliest.date().isoformat())
-    return limits["after"], limits["before"]
-
-
-def is_timely(hit: Hit, after: str, before: str) -> bool:
-    """Some engines ignore time_range, after: and before:. A hit that states no date is given the benefit."""
-    date = hit.details.get("published", "")
-    return not re.fullmatch(r"\d{4}-\d\d-\d\d", date) or after <= date < before
-
-
-def fused(rankings: Iterable[list[Hit]]) -> list[Hit]:
-    """Each address once, in the order of reciprocal rank."""
-    hits: dict[Hashable, Hit] = {}
-    votes: dict[Hashable, float] = defaultdict(float)
-    for ranking in rankings:
-        places: dict[Hashable, int] = {}
-        for hit in ranking:
-            places.setdefault(hit.identity, len(places))
-            first = hits.setdefault(hit.identity, hit)
-            if first is not hit:
-                engines = dict.fromkeys(first.engines + hit.engines)
-                hits[hit.identity] = replace(first, engines=tuple(engines))
-        for identity, place in places.items():
-            votes[identity] += 1 / (RANK_DAMPING + place)
-    return [hits[identity] for identity in sorted(hits, key=votes.__getitem__, reverse=True)]
-
-
-# --- The HTML page, in the shape of the JSON reply ---
-
-# A string is the XPath of a text. A pair is a list: the XPath of its items, and their shape.
-HTML_RESULT = {
-    "url": ".//h3/a/@href | .//p[@class='result-url']/a/@href",
-    "title": ".//h3 | .//span[@class='title']",
-    "content": ".//p[@class='content' or @class='result-content'][not(contains(., 'Filename: '))]",
-    "engines": (".//div[@class='engines']/span | .//p[@class='result-engines']/text()", "."),
-    "template": "@class",
-    "pubdate": ".//time/@datetime",
-    "publishedDate": ".//time | .//div[span='Published date:']/span[2]",
-    "metadata": "div[@class='highlight'] | .//div[span='Journal:']/span[2]",
-    "author": ".//div[@class='result_author'] | .//div[span='Author:']/span[2]",
-    "length": ".//*[@class='thumbnail_length' or @class='result_length']",
-    "img_src": ".//a[@class='result-images-source']/@href",
-    "resolution": ".//span[@class='image_resolution']",
-    "doi": ".//div[span='DOI:']/span[2]",
-    "pdf_url": ".//p[@class='altlink']/a[.='PDF']/@href",
-    "address": (".//td[@itemscope]/*[@itemprop]", "."),
-    "version": ".//div[@class='result_version']/span[2]",
-    "filename": ".//p[starts-with(normalize-space(), 'Filename:')]",
-    "kvmap": (".//tr[th[@class='col-key'] and td]", ("*", ".")),
-    "codelines": (".//div[@class='codelines']//pre//text()[not(parent::*[@class='linenos'])]", "."),
-}
-HTML_ANSWER = {
-    "answer": "span[not(@class)]",
-    "url": "a/@href",
-    "translations": (
-        ".//dt",
-        {"text": ".", "definitions": ("following::dd[1]/div[.='Definitions']/following::ul[1]/li", ".")},
-    ),
-    "current": {"summary": ".//summary/div[@class='summary']"},
-}
-HTML_INFOBOX = {
-    "infobox": "h2",
-    "content": "p",
-    "id": ".//li/bdi/a/@href[contains(., '.wikipedia.org/')]",  # which is what JSON gives, where there is one
-    "urls": (".//li/bdi/a", {"url": "@href"}),
-    "attributes": (".//dl", {"label": "substring-before(dt, ' :')", "value": "dd"}),
-}
-HTML_REPLY = {
-    "results": ("//*[@id='urls']//article[contains(@class, 'result')]", HTML_RESULT),
-    "answers": ("//*[@id='answers']//*[@class='answer']", HTML_ANSWER),
-    "infoboxes": ("//aside[@class='infobox']", HTML_INFOBOX),
-    "corrections": ("//*[@id='corrections']//input[@name='q']", "@value"),
-    "suggestions": ("//*[@id='suggestions']//input[@name='q']", "@value"),
-    "unresponsive_engines": ("//tr[td[@class='response-error']]", ("td", ".")),
-}
-
-
-def lxml_tree(html: bytes) -> Any:
-    """For XPath on pages whose layout we know."""
-    return etree.fromstring(html + b"<p>", etree.HTMLParser(encoding="utf-8"))
-
-
-def scrape(node: Any, shape: Json) -> Json:
-    if isinstance(shape, dict):
-        return {name: scrape(node, inner) for name, inner in shape.items()}
-    if isinstance(shape, tuple):
-        return [scrape(item, shape[1]) for item in node.xpath(shape[0])]
-    text = node if isinstance(node, str) else node.xpath(f"string({shape})")
-    return re.sub(r"^\s*(?:Author|Filename|Length): ", "", text)
-
-
-def scrape_results(html: bytes) -> Json:
-    """A result page as the JSON that the instance would have given, or None if it is no result page."""
-    root = lxml_tree(html)
-    return scrape(root, HTML_REPLY) if root.xpath("//*[@id='urls']") else None
-
-
-# --- What an instance offers ---
-
-PROVEN_SPARES = ("bing", "yahoo", "mwmbl")  # they have answered addresses that all the default engines had blocked
-
-
-@dataclass(frozen=True)
-class Engine:
-    name: str
-    shortcut: str
-    categories: list[str]
-    is_enabled: bool
-    has_pages: bool
-    has_time_range: bool
-
-
-@dataclass(frozen=True)
-class Catalog:
-    """An instance's /config. It is empty if that can't be had."""
-
-    engines: Sequence[Engine] = ()
-    categories: Sequence[str] = ()
-
-    def memory(self) -> int:
-        return 1000 + 500 * len(self.engines)
-
-    def checked(self, request: SearchRequest) -> SearchRequest:
-        if not self.engines:
-            return request
-        engines = sorted(self.engines, key=attrgetter("is_enabled"), reverse=True)
-        spellings = {each.shortcut.lower(): each.name for each in engines}
-        spellings |= {each.name.lower(): each.name for each in engines}
-        return replace(
-            request,
-            engines=known_names("engines", request.engines, spellings),
-            categories=known_names("categories", request.categories, {name.lower(): name for name in self.categories}),
-        )
-
-    def chosen(self, request: SearchRequest) -> list[Engine]:
-        names = request.engines.split(",")
-        categories = set(request.categories.split(",")) if request.categories or request.engines else {"general"}
-        return [
-            engine
-            for engine in self.engines
-            if engine.name in names or (engine.is_enabled and not categories.isdisjoint(engine.categories))
-        ]
-
-    def spare_engines(self, request: SearchRequest, results: Results) -> str:
-        """A few web engines that are off by default, where a search has no hits and one of its web engines failed."""
-        web_engines = [engine for engine in self.engines if engine.has_pages and "general" in engine.categories]
-        if results.hits or not any(engine.name in results.failed for engine in web_engines):
-            return ""
-        usable = (engine for engine in web_engines if not engine.is_enabled and not lacking_feature(engine, request))
-        names = [engine.name for engine in usable if engine.name not in results.failed]
-        names.sort(key=PROVEN_SPARES.__contains__, reverse=True)
-        return ",".join(names[:3])
-
-
-def parse_catalog(about: Json) -> Catalog:
-    engines = [
-        Engine(
-            name=str(each["name"]),
-            shortcut=str(each.get("shortcut")),
-            categories=list(map(str, each["categories"])),
-            is_enabled=bool(each.get("enabled")),
-            has_pages=bool(each.get("paging")),
-            has_time_range=bool(each.get("time_range_support")),
-        )
-        for each in about["engines"]
-    ]
-    return Catalog(engines, list(map(str, about["categories"])))
-
-
-def known_names(kind: str, given: str, spellings: dict[str, str]) -> str:
-    """SearXNG would drop an unknown name, and run a general search without a word."""
-    names = list(filter(None, given.lower().split(",")))
-    for name in names:
-        if name not in spellings:
-            valid = list(spellings.values())
-            listed = ", ".join(dict.fromkeys(difflib.get_close_matches(name, valid) + valid))
-            raise BadArgument(f'{kind} has the unknown name "{clip(name, 40)}". Valid: {clip(listed, 1500)}')
-    return ",".join(spellings[name] for name in names)
-
-
-def lacking_feature(engine: Engine, request: SearchRequest) -> str:
-    """The parameter for which SearXNG skips an engine, without a trace."""
-    if request.time_range and not engine.has_time_range:
-        return "time_range"
-    return "page" if request.page > 1 and not engine.has_pages else ""
-
-
-def skipping_notes(chosen: list[Engine], request: SearchRequest) -> Iterator[str]:
-    for name in ("time_range", "page"):
-        if skipped := [engine.name for engine in chosen if lacking_feature(engine, request) == name]:
-            which = "None of the engines supports" if len(skipped) == len(chosen) else "Some engines don't support"
-            listed = clip(", ".join(skipped), 150)
-            yield f"{which} {name}, so SearXNG skipped {listed}."
-
-
-def is_outage(results: Results, asked: list[Engine]) -> bool:
-    """Some failed engine is the normal state. It is an outage if every web engine failed, or we can't tell which."""
-    is_answered = any(extra.kind in ("answers", "infoboxes") for extra in results.extras)
-    if results.hits or is_answered or not results.failed:
-        return False
-    web_engines = [engine for engine in asked if engine.has_pages] or asked
-    return all(engine.name in results.failed for engine in web_engines)
-
-
-def judged(results: Results, request: SearchRequest, catalog: Catalog) -> Results:
-    """The results that are wanted, with what their engines' limits mean for them."""
-    chosen = catalog.chosen(request)
-    asked = [engine for engine in chosen if not lacking_feature(engine, request)]
-    notes = [*results.notes, *skipping_notes(chosen, request)]
-    if spares := not results.notes and catalog.spare_engines(request, results):
-        notes.append(f"Other engines may work: engines={spares}.")
-    if is_outage(results, asked):
-        advice = " ".join([*notes, "Try again later"])
-        raise Failure(f"no results, and these engines failed: {results.failures()}. {advice}")
-    sites = SITE_OPERATOR.findall(PHRASE.sub("", request.query))
-    on_site = [hit for hit in results.hits if is_wanted(hit, sites)]
-    if results.hits and not on_site:
-        notes.append("The site: filter removed every result.")
-    limits = date_limits(request)
-    hits = [hit for hit in on_site if is_timely(hit, *limits)]
-    if len(hits) < len(on_site):
-        notes.append(f"Left out, as dated outside the time asked for: {len(on_site) - len(hits)} of the results.")
-    if not results.hits and not chosen and (request.time_range or request.page > 1):
-        notes.append("The engines may lack time_range or page; try without.")
-    has_pages = not chosen or any(engine.has_pages for engine in asked)
-    return replace(results, hits=hits, notes=tuple(notes), has_pages=has_pages)
-
-
-# --- Asking ---
-
-
-def as_text(query: str) -> str:
-    """Start each command-like word with a quote. Within a phrase, that takes ending the phrase before it."""
-    parts = PHRASE.split(query[0].upper() + query[1:] if ANSWERER_KEYWORD.match(query) else query)
-    parts[::2] = (COMMAND_WORD.sub(r'"\g<0>"', part) for part in parts[::2])
-    parts[1::2] = (BEFORE_COMMAND.sub('" "', part) for part in parts[1::2])
-    return "".join(parts)
-
-
-def search_form(request: SearchRequest) -> dict[str, str]:
-    values = {
-        "q": as_text(request.query),
-        "pageno": str(request.page) if request.page > 1 else "",
-        "categories": request.categories,
-        "engines": request.engines,
-        "language": request.language,
-        "time_range": request.time_range,
-        "safesearch": request.safesearch and str(SAFESEARCH_LEVELS.index(request.safesearch)),
-        "locale": "en",  # of the reasons and labels, not of the results
-    }
-    return {name: value for name, value in values.items() if value}
-
-
-class Instance:
-    """One SearXNG."""
-
-    def __init__(self, url: URL, headers: Headers, web: Web, cache: Cache) -> None:
-        self.url = url
-        self.name = without_login(url)
-        self.headers = {"Accept": "application/json, text/html", **headers}  # the limiter insists on text/html
-        self.web = web
-        self.cache = cache
-        self.json_off_until = -math.inf
-
-    async def search(self, request: SearchRequest, limit_seconds: float) -> Results:
-        with deadline(limit_seconds):
-            if request.engines or request.categories:
-                request = (await self.catalog()).checked(request)
-            results = await self.ask(request)
-        return judged(results, request, await self.catalog())
-
-    async def catalog(self) -> Catalog:
-        async def fetch() -> Catalog:
-            with anyio.move_on_after(3):
-                response = await self.web.send(self.url.join("config"), self.headers)
-                if response.status >= 500:
-                    raise Failure(response.status_line)  # which, unlike an empty catalog, is not cached
-                return next(parse_each(parse_catalog, [response.json()]), Catalog())
-            return Catalog()
-
-        with suppress(Failure):
-            return await self.cache.get(self.name, fetch, Catalog.memory)
-        return Catalog()
-
-    async def ask(self, request: SearchRequest) -> Results:
-        """In JSON, or from the HTML page where JSON is off."""
-        form = search_form(request)
-        now = self.web.config.clock()
-        response = None if now < self.json_off_until else await self.send(form | {"format": "json"})
-        if response and response.status != 403:
-            reply = self.accepted(response).json()
-        else:
-            page = self.accepted(await self.send(form))
-            reply = await anyio.to_thread.run_sync(scrape_results, page.body)
-            if reply and response:
-                self.json_off_until = now + 3600
-        if not isinstance(reply, dict) or "results" not in reply:
-            raise Failure(f"its answer is not search results, perhaps a login page; {CREDENTIALS}")
-        return parse_results(reply)
-
-    async def send(self, form: dict[str, str]) -> Response:
-        encoded = urlencode(form)
-        if len(encoded) < MAX_GET_BYTES:
-            url = URL(f"{self.url}search?{encoded}")
-            return await self.web.send(url, self.headers)
-        headers = self.headers | {"Content-Type": "application/x-www-form-urlencoded"}
-        return await self.web.send(self.url.join("search"), headers, encoded.encode())
-
-    def accepted(self, response: Response) -> Response:
-        """No redirect is followed, since the query and the credentials would go along."""
-        if response.status == 200:
-            return response
-        if response.status == 429:
-            raise Failure(LIMITER)
-        if 300 <= response.status < 400:
-            location = response.headers.get("location", "").partition("?")[0]
-            target = without_login(absolute(self.name, location))
-            if target in (self.name, absolute(self.name, "/")):
-                raise Failure(LIMITER)
-            raise Failure(f"it redirects to {clip(target, 200)}; set SEARXNG_URL to the instance's final address")
-        if response.status == 400 and isinstance(response.json(), dict):  # every replica would refuse it
-            raise BadArgument(f"SearXNG refused the search: {clip(plain(response.json()), 200)}")
-        if response.status in (401, 403):
-            raise Failure(f"{response.status_line}; {CREDENTIALS}")
-        raise Failure(f"{response.status_line}; check SEARXNG_URL, with its path, and the instance's log")
-
-
-# --- The embedded instance ---
-
-SOURCE_SECONDS = 7 * 86_400  # engines change, and a copy that is weeks old gets blocked
-RENEWAL_PAUSE_SECONDS = 6 * 3_600  # between two attempts to renew a stale copy
-OLD_COPY_SECONDS = 30 * 86_400  # after which no process still runs from it
-START_SECONDS = 35  # that a search waits for a start, which goes on without it
-PIP_INSTALL = "pip install --quiet --compile-bytecode --python env --requirement requirements.txt"
-TESTED_COMMIT = "9fea41204fdfa7a5cfa15b0ebd12904c520478ce"  # it runs if the head of SearXNG's repository doesn't
-# What uv and SearXNG need of our environment. None of our own settings is among it.
-INHERITED = re.compile(
-    r"PATH|HOME|LANG|TE?MP(?:DIR)?|SYSTEMROOT|USERPROFILE|(?:LOCAL)?APPDATA|(?:LC|XDG|UV|SSL_CERT)_\w+|\w+_PROXY", re.I
-)
-ROUTING_VARIABLE = re.compile(r"\w+_PROXY|SSL_CERT_\w+", re.I)  # processes share an instance only if these are equal
-# This runs in SearXNG's folder, with its dependencies. It says its port and then nothing, as SearXNG's log has queries.
-SEARXNG_PROGRAM = """
-import atexit, contextlib, hmac, os, shutil, signal, sys, tempfile, threading, time, types
-
-KEY, IDLE_SECONDS = os.environ.pop("SHARING_KEY"), float(sys.argv[1])
-BURST, LONGEST_WAIT = 4, 15  # so many searches go out at once, and then one a second
-last_use = next_turn = -1e9
-turns = threading.Lock()
-
-def leave(*_):
-    shutil.rmtree(tempfile.tempdir, ignore_errors=True)
-    os._exit(0)
-
-def leave_when_unused(pipe):
-    os.read(pipe, 1)  # it returns when the process that started us has let go
-    while (seconds := last_use + IDLE_SECONDS - time.monotonic()) > 0:
-        time.sleep(seconds)
-    leave()
-
-def take_turn():
-    global next_turn
-    with turns:
-        turn = max(next_turn, time.monotonic() - BURST + 1)
-        wait = turn - time.monotonic()
-        if wait > LONGEST_WAIT:
-            return False
-        next_turn = turn + 1
-    time.sleep(max(wait, 0))
-    return True
-
-def gate(environ, respond):
-    global last_use
-    last_use = time.monotonic()
-    request = Request(environ)
-    if request.path == "/proof":
-        return Response(hmac.digest(KEY.encode(), request.query_string, "sha256"))(environ, respond)
-    if not hmac.compare_digest(request.headers.get("Sharing-Key", "").encode(), KEY.encode()):
-        return Response(status=401)(environ, respond)
-    if request.path == "/search" and not take_turn():
-        return Response('{"error": "too many searches are waiting; send one a second"}', 400)(environ, respond)
-    last_use = time.monotonic()
-    return app(environ, respond)
-
-tempfile.tempdir = tempfile.mkdtemp(prefix="searxng-mcp-")  # its databases have fixed names
-atexit.register(leave)
-signal.signal(signal.SIGTERM, leave)
-threading.Thread(target=leave_when_unused, args=[os.dup(0)], daemon=True).start()
-os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # on Windows, a read that waits on stdin can hang the loading of a DLL
-version = sys.modules["searx.version_frozen"] = types.ModuleType("version")  # or it would run git
-version.VERSION_STRING = version.VERSION_TAG = version.DOCKER_TAG = version.GIT_BRANCH = "embedded"
-version.GIT_URL = "https://github.com/searxng/searxng"
-if os.name == "nt":
-    sys.modules["pwd"] = types.ModuleType("pwd")
-import searx
-with contextlib.suppress(Exception):  # if its settings have changed their shape, we read its HTML page
-    searx.settings["search"]["formats"] = ["html", "json"]
-with contextlib.suppress(Exception):  # this plugin downloads its rules at the start, and dies if that fails
-    del searx.settings["plugins"]["searx.plugins.tracker_url_remover.SXNGPlugin"]
-from searx.webapp import app
-from werkzeug import Request, Response, serving
-if app.test_client().get("/search?q=avg+1+2").status_code != 200:  # it answers this without an engine
-    sys.exit("its searches fail")
-server = serving.make_server("127.0.0.1", 0, gate, threaded=True)
-last_use = time.monotonic()
-os.write(1, b"\\nport %d\\n" % server.port)
-for stream in (1, 2):
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-server.serve_forever()
-"""
-
-
-def digest_of(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
-
-
-def unpack_source(archive: bytes, folder: Path) -> None:
-    """Only the files that SearXNG runs from, without the folder that holds them all."""
-    try:
-        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-            for member in tar:
-                if member.name.startswith("/") or ".." in re.split(r"[/\\]", member.name):
-                    raise Failure("its archive has a member that would unpack outside its folder")
-                name = member.name.removeprefix("./").partition("/")[2]
-                if member.isfile() and re.fullmatch(r"requirements\.txt|searx/[^:]+", name):
-                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    (folder / name).write_bytes(cast(IO[bytes], tar.extractfile(member)).read())
-    except (tarfile.TarError, EOFError, zlib.error):
-        raise Failure("its archive is damaged, or is no tar file") from None
-    if not (folder / "searx/webapp.py").exists():
-        raise Failure("its archive does not hold SearXNG")
-
-
-def announced_port(child: Child) -> int:
-    """The port of a SearXNG that has started. If it ends instead, the end of its output is the cause."""
-    said = []
-    with suppress(ValueError):  # we have closed the pipe
-        for line in child.stdout:
-            if port := re.fullmatch(rb"port (\d+)\s*", line):
-                return int(port[1])
-            said.append(line.decode(errors="replace"))
-    cause = one_line(re.sub(r"(?m)^(?:Traceback|  File |    (?!cause)).*", "", "".join(said)))
-    raise Failure(f"it did not start ({cause[-300:]}); check SEARXNG_SETTINGS_PATH if it is set")
-
-
-def age_seconds(path: Path) -> float:
-    with suppress(OSError):
-        return time.time() - path.stat().st_mtime
-    return math.inf
-
-
-@asynccontextmanager
-async def locked(file: Path) -> AsyncIterator[None]:
-    """One process at a time. SQLite's lock works on every system, and ends with the process that holds it."""
-    import sqlite3
-
-    file.touch()  # which fails if the folder is read-only
-    with closing(sqlite3.connect(file, timeout=0)) as database:
-        while True:
-            with suppress(sqlite3.OperationalError):
-                database.execute("BEGIN IMMEDIATE")
-                break
-            await anyio.sleep(0.05)
-        yield
-
-
-class Embedded(Instance):
-    """A private SearXNG, run from a copy of its source in the user's cache, and shared among that user's processes."""
-
-    def __init__(self, web: Web, cache: Cache) -> None:
-        super().__init__(EMBEDDED, {}, web, cache)
-        self.config = config = web.config
-        # SearXNG's pinned wheels lag behind new Pythons.
-        self.python = sys.executable if sys.version_info < (3, 15) else "3.14"
-        self.home = Path(config.cache_home, "searxng-mcp", digest_of(config.source)).expanduser().absolute()
-        self.environ = {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name)}
-        self.child: Child | None = None
-        self.job: Job[None] | None = None
-        self.failed_at = -math.inf
-
-    async def search(self, request: SearchRequest, limit_seconds: float) -> Results:
-        with deadline(START_SECONDS, "from its install, which goes on, "):
-            await self.start().result()
-        return await super().search(request, limit_seconds)
-
-    async def ask(self, request: SearchRequest) -> Results:
-        """Nobody has chosen its engines, so where they give nothing, a few others are tried."""
-        results = await super().ask(request)
-        spares = (await self.catalog()).spare_engines(request, results)
-        if not spares or request.engines:
-            return results
-        second = await super().ask(replace(request, engines=spares, categories=""))
-        note = f"The default engines gave nothing, so these were asked: {spares}."
-        return Results(second.hits, results.extras + second.extras, {**results.failed, **second.failed}, (note,))
-
-    def start(self) -> Job[None]:
-        """Searches that come together wait for one start, and those just after a failed one get its error."""
-        if not self.job or (self.job.task.done() and self.config.clock() > self.failed_at + 5):
-            self.job = Job(self.attach_or_launch)
-        return self.job
-
-    async def aclose(self) -> None:
-        if self.job:
-            self.job.scope.cancel()
-            await self.job.task
-        self.let_go()
-
-    def let_go(self) -> None:
-        """The instance that we started leaves once nobody has used it for a while."""
-        if self.child:
-            self.child.release()
-        self.child = None
-
-    def newest_copy(self) -> Path | None:
-        marks = sorted(self.home.glob("*/works"), key=age_seconds)
-        return marks[0].parent if marks else None
-
-    async def attach_or_launch(self) -> None:
-        """A stale copy runs at once, while another process renews it."""
-        try:
-            self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            async with locked(self.home / "start.lock"):
-                copy = self.newest_copy()
-                if not copy or not (await self.attach(copy) or await outcome_of(self.launch(copy)) is None):
-                    copy = await self.install_head_or_tested()
-            renewal = self.home / "renewal"
-            if age_seconds(copy / "works") > SOURCE_SECONDS and age_seconds(renewal) > RENEWAL_PAUSE_SECONDS:
-                renewal.touch()
-                settings = (self.config.source, self.config.cache_home, self.config.settings_path)
-                own_process("renew_embedded", *settings, stderr=subprocess.DEVNULL).release()
-        except OSError as error:
-            raise Failure(f"its cache can't be written ({error}); set XDG_CACHE_HOME to a folder that can") from None
-        except Failure:
-            self.failed_at = self.config.clock()
-            raise
-
-    def settings_file(self) -> tuple[str, str]:
-        """The absolute path of the user's settings, and their text."""
-        if not self.config.settings_path:
-            return "", ""
-        path = Path(self.config.settings_path).expanduser().absolute()
-        return str(path), parse_value(
-            "SEARXNG_SETTINGS_PATH", file_text, path / "settings.yml" if path.is_dir() else path
-        )
-
-    def address_file(self, copy: Path) -> Path:
-        """Where the port and the key are noted, of an instance with the same source, settings and proxies as ours."""
-        routing = sorted(item for item in self.environ.items() if ROUTING_VARIABLE.fullmatch(item[0]))
-        return copy / digest_of(SEARXNG_PROGRAM, self.config.cache_seconds, self.settings_file(), routing)
-
-    async def attach(self, copy: Path) -> bool:
-        """Use the instance that is running, if it proves that it has the key. Its port may be a stranger's by now."""
-        file = self.address_file(copy)
-        with suppress(Failure, OSError, ValueError), anyio.move_on_after(3):
-            url, key = file.read_text().split()
-            challenge = secrets.token_hex()
-            proof = await self.web.send(URL(f"{url}proof?{challenge}"), {})
-            if proof.body == hmac.digest(key.encode(), challenge.encode(), "sha256"):
-                if url != self.url:
-                    self.let_go()
-                self.url, self.headers["Sharing-Key"] = URL(url), key
-                return True
-        return False
-
-    async def launch(self, copy: Path) -> None:
-        python = shutil.which("python", path=os.pathsep.join([f"{copy}/env/bin", f"{copy}/env/Scripts"]))
-        if not python:
-            raise Failure("its Python is gone")
-        key = secrets.token_hex()
-        environ = self.environ | {
-            "SHARING_KEY": key,
-            "SEARXNG_SECRET": secrets.token_hex(),
-            "SEARXNG_LIMITER": "false",
-            "SEARXNG_PUBLIC_INSTANCE": "false",
-            "SEARXNG_DISABLE_ETC_SETTINGS": "true",
-            "SEARXNG_SETTINGS_PATH": self.settings_file()[0],
-        }
-        self.let_go()
-        command = [python, "-c", SEARXNG_PROGRAM, str(self.config.cache_seconds)]
-        self.child = Child(*command, cwd=copy, env=environ, stderr=subprocess.STDOUT)
-        port = await anyio.to_thread.run_sync(announced_port, self.child, abandon_on_cancel=True)
-        self.url, self.headers["Sharing-Key"] = URL(f"http://127.0.0.1:{port}/"), key
-        self.address_file(copy).write_text(f"{self.url} {key}")
-
-    async def install_head_or_tested(self) -> Path:
-        source = self.config.source
-        if source.endswith("/HEAD.tar.gz"):
-            try:
-                return await self.install(source)
-            except Failure as failure:
-                log.warning("The newest SearXNG can't be used, so the one that we test with runs: %s", failure)
-        return await self.install(source.replace("/HEAD.tar.gz", f"/{TESTED_COMMIT}.tar.gz"))
-
-    async def install(self, source: str) -> Path:
-        """Download a copy and start it. It is marked as working only once it has answered a search."""
-        uv = shutil.which("uv") or shutil.which(os.environ.get("UV", "uv"))  # uvx says where it is
-        if not uv:
-            raise Failure("it is installed with uv, which is not on the PATH; install uv, or set SEARXNG_URL")
-        self.settings_file()
-        async with locked(self.home.parent / "install.lock"):
-            for old in self.home.parent.glob("*/*/"):  # which includes what a killed install has left
-                if age_seconds(old / "works") > OLD_COPY_SECONDS and old != self.newest_copy():
-                    shutil.rmtree(old, ignore_errors=True)
-            copy = Path(tempfile.mkdtemp(dir=self.home))
-            try:
-                log.warning("Installing SearXNG from %s", without_login(source).partition("?")[0])
-                await anyio.to_thread.run_sync(unpack_source, await self.archive(source), copy)
-                for step in (["venv", "--no-project", "-p", self.python, "env"], PIP_INSTALL.split()):
-                    done = await anyio.run_process(
-                        [uv, *step], cwd=copy, env=self.environ, check=False, stdin=subprocess.DEVNULL
-                    )
-                    if done.returncode:
-                        cause = one_line(done.stderr.decode(errors="replace"))[-300:]
-                        raise Failure(f"uv could not install its dependencies ({cause})")
-                await self.launch(copy)
-            except BaseException:
-                shutil.rmtree(copy, ignore_errors=True)
-                raise
-            (copy / "works").touch()
-        return copy
-
-    async def archive(self, source: str) -> bytes:
-        try:
-            if not source.startswith(("http://", "https://")):
-                return Path(source.removeprefix("file://")).expanduser().read_bytes()
-            async with aclosing(Web(replace(self.config, max_bytes=100_000_000))) as web:
-                with deadline(120):
-                    return require_ok(await Chain(web, page_url(source), {}, trusted=True).fetch()).body
-        except (Failure, OSError) as error:
-            raise Failure(f"its source can't be had ({error}); check the network and SEARXNG_MCP_SOURCE") from None
-
-
-def renew_embedded(source: str, cache_home: str, settings_path: str) -> None:
-    """Install a new copy. This runs in a process of its own, which outlasts a short command."""
-    given = read_settings(Config, os.environ)
-    config = replace(given, source=source, cache_home=cache_home, settings_path=settings_path, cache_seconds=0)
-    asyncio.run(Embedded(Web(config), Cache(config)).install(source))
-
-
-class Searxng:
-    """The instances, in the order in which they are tried."""
-
-    def __init__(self, config: Config, web: Web, cache: Cache) -> None:
-        self.cache = cache
-        headers = chain([dict(config.search_headers)], repeat({}))
-        self.embedded = Embedded(web, cache)
-        self.instances = [
-            self.embedded if url == EMBEDDED else Instance(url, sent, web, cache)
-            for url, sent in zip(config.instances, headers, strict=False)
-        ]
-        # Every instance gets its turn within a call, with time left to read the top hits.
-        self.limit_seconds = min(config.search_timeout_seconds, (MAX_CALL_SECONDS - 11) / len(self.instances))
-        self.head_start = min(3 * config.head_start_seconds, self.limit_seconds / 2)
-        self.silences = web.silences
-
-    def prepare(self) -> Job[None] | None:
-        """Start the embedded instance ahead of the first search, unless it is only a fallback."""
-        return self.embedded.start() if self.instances[0] is self.embedded else None
-
-    async def search(self, request: SearchRequest) -> Results:
-        """All the request's queries, side by side and merged."""
-        outcomes = await all_outcomes(request.queries, lambda query: self.search_one(replace(request, query=query)))
-        found = list(successes(outcomes).values())
-        if not found:
-            raise cast(Failure, outcomes[request.query])
-        notes = [note for results in found for note in results.notes]
-        for query, outcome in outcomes.items():
-            if isinstance(outcome, Failure):
-                notes.append(f'The query "{short_text(query)}" failed: {outcome}')
-            elif len(outcomes) > 1 and not outcome.hits:
-                notes.append(f'The query "{short_text(query)}" found nothing.')
-        return Results(
-            hits=fused(results.hits for results in found),
-            extras=list(dict.fromkeys(extra for results in found for extra in results.extras)),
-            failed={name: reason for results in found for name, reason in results.failed.items()},
-            notes=tuple(dict.fromkeys(notes)),
-            has_pages=found[0].has_pages,
-        )
-
-    async def search_one(self, request: SearchRequest) -> Results:
-        key = tuple(search_form(request).items())
-        return await self.cache.get(key, partial(self.fail_over, request, self.instances), Results.memory)
-
-    async def fail_over(self, request: SearchRequest, instances: list[Instance]) -> Results:
-        """The first instance to answer wins. A failure starts the next at once, and silence starts it alongside."""
-
-        async def attempt(instance: Instance) -> Results:
-            search = partial(instance.search, request, self.limit_seconds)
-            return await self.silences.watch(instance.name, self.head_start, search)
-
-        outcomes = await first_to_succeed(
-            list(instances),
-            attempt,
-            wanted=1,
-            patience=lambda each: self.silences.head_start(each.name, self.head_start),
-        )
-        for outcome in outcomes.values():
-            if isinstance(outcome, Conclusive):
-                raise outcome
-            if isinstance(outcome, Results):
-                return outcome
-        reasons = [f"SearXNG at {instance.name}: {failure}." for instance, failure in outcomes.items()]
-        if any(isinstance(failure, Unreachable) for failure in outcomes.values()):
-            reasons.append(START_ONE)
-        raise Failure(" ".join(reasons))
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Sources
-#
-# For later sections: Errand, Source, SITES, GITHUB_FILES, TIERS, LOCAL, can_convert.
-# ---------------------------------------------------------------------------------------------------------------------
-
-MAX_API_PAGES = 5  # of 100 comments or answers
-
-
-@dataclass(frozen=True)
-class Errand:
-    """A URL to read, and what a source needs for that."""
-
-    url: URL
-    config: Config
-    web: Web
-    workers: Workers
-    full_page: bool = False
-    wants: Literal["", "ids", "pages"] = ""  # what the view needs: a page's own HTML, or a PDF's pages
-    converting: set[str] = field(default_factory=set)  # the readers whose download has come and is being converted
-
-    async def convert(self, download: Download, converter: Converter | None = None) -> Page:
-        """The one way from bytes to a page."""
-        converter = converter or converter_for(download)
-        self.converting.add(download.reader)
-        page = await self.workers.run(partial(converter, download), effort(download, converter))
-        self.converting.discard(download.reader)
-        return page
-
-    async def get(self, url: str, headers: Headers, forbidden: type[Failure] = Unavailable) -> Response:
-        """From a site's API, whose trouble is with us and not with one page. `forbidden` is what its 403 means."""
-        response = await Chain(self.web, url, headers, trusted=True).fetch()
-        status = response.status
-        reset = response.headers.get("x-ratelimit-reset", "")
-        is_spent = response.headers.get("x-ratelimit-remaining") == "0"
-        if status in (403, 429) and is_spent and reset.isdecimal():
-            raise Unavailable(f"out of quota ({response.status_line})", float(reset) - time.time())
-        is_throttled = status == 403 and "retry-after" in response.headers
-        if is_throttled or status in (401, 429) or status >= 500:
-            raise Unavailable(response.status_line, response.wait_seconds(60))
-        if status == 403:
-            raise forbidden(response.status_line)
-        return response
-
-
-@dataclass(frozen=True)
-class Post:
-    anchors: str  # the fragments that point to it, with spaces between them
-    head: str  # our own Markdown
-    body: str = ""  # the author's text
-
-
-@dataclass(frozen=True)
-class Thread:
-    url: str
-    reader: str
-    facts: Facts
-    posts: list[Post]
-    is_html: bool = False
-
-    def page(self) -> Page:
-        markdown = io.StringIO()
-        anchors: dict[str, int] = {}
-        for post in self.posts:
-            anchors |= dict.fromkeys(post.anchors.split(), markdown.tell())
-            body = convert_html(post.body, self.url, full_page=True).markdown if self.is_html else post.body
-            markdown.write(join_filled("\n\n", post.head, nested(body)) + "\n\n")
-        return Page(self.url, self.reader, Document(markdown.getvalue(), anchors=anchors), self.facts)
-
-    async def convert(self, workers: Workers) -> Page:
-        return await workers.run(self.page, MARKUP_EFFORT * sum(len(post.body) for post in self.posts))
-
-
-# --- GitHub ---
-
-LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-
-
-def github_author(item: Json) -> tuple[str, str]:
-    user = item.get("user") or {"login": "a deleted user"}
-    date = item.get("created_at") or item.get("submitted_at")
-    return plain(user["login"]), plain(date)
-
-
-def reviewed_lines(comment: Json) -> str:
-    """Where a comment on a diff stands. The first of a thread shows the lines that it is about."""
-    if not comment.get("path"):
-        return ""
-    line = plain(comment.get("line"))
-    place = join_filled(" line ", literal(comment["path"]), line)
-    hunk = comment.get("diff_hunk")
-    if not hunk or comment.get("in_reply_to_id"):
-        return f", on {place}"
-    last_lines = "\n".join(hunk.splitlines()[-4:])
-    return f", on {place}\n\n{fenced(last_lines, 'diff')}"
-
-
-def github_comment(comment: Json) -> Post:
-    name, date = github_author(comment)
-    about = f"by {literal(name)}, {short_date(date)}"
-    head = f"## Comment {about}"
-    if state := plain(comment.get("state")):
-        head = f"## Review {about} ({state.lower().replace('_', ' ')})"
-    _, _, anchor = plain(comment.get("html_url")).partition("#")
-    return Post(anchor, head + reviewed_lines(comment), comment.get("body") or "")
-
-
-def says_something(comment: Json) -> bool:
-    """A review with neither text nor verdict is the shell around its line comments."""
-    return bool(comment.get("body")) or comment.get("state") in ("APPROVED", "CHANGES_REQUESTED", "DISMISSED")
-
-
-def github_status(issue: Json) -> str:
-    state = plain([issue["state"], issue.get("state_reason")])
-    if "pull_request" not in issue:
-        return f"Issue, {state}"
-    return "Pull request, merged" if issue["pull_request"].get("merged_at") else f"Pull request, {state}"
-
-
-def github_thread(issue: Json, comments: list[Json], *, is_cut: bool) -> Thread:
-    name, date = github_author(issue)
-    facts = Facts(plain(issue["title"]), name, short_date(date))
-    about = f"{github_status(issue)}; by {name}"
-    if labels := issue.get("labels"):
-        names = [each["name"] if isinstance(each, dict) else each for each in labels]
-        about += f"; labels: {plain(names)}"
-    head = f"# {literal(facts.title)}\n\n{literal(about)}"
-    if is_cut:
-        head += f"\n\n[This thread is cut: only the first {MAX_API_PAGES * 100} comments of each kind are here.]"
-    comments.sort(key=lambda comment: github_author(comment)[1])
-    anchor = f"issue-{issue.get('id')}"
-    opening = Post(anchor, head, issue.get("body") or "")
-    replies = map(github_comment, filter(says_something, comments))
-    return Thread(issue["html_url"], "github", facts, [opening, *replies])
-
-
-async def ask_github(errand: Errand, path: str, media_type: str = "github+json") -> Response:
-    headers = {"Accept": f"application/vnd.{media_type}", "X-GitHub-Api-Version": "2022-11-28"}
-    if errand.config.github_token:
-        headers["Authorization"] = f"Bearer {errand.config.github_token}"
-    url = f"{errand.config.github_api_url}/repos/{path}"
-    return await errand.get(url, headers, forbidden=Failure)  # its 403 is about one repository
-
-
-async def read_github_issue(errand: Errand, repository: str, issue_id: str) -> Page:
-    issue = require_ok(await ask_github(errand, f"{repository}/issues/{issue_id}")).json()
-    comments = []
-    is_cut = False
-    with documented_format("GitHub"):
-        lists = [f"issues/{issue_id}/comments"] if issue["comments"] else []
-        if "pull_request" in issue:
-            lists += [f"pulls/{issue_id}/reviews", f"pulls/{issue_id}/comments"]
-        for path in lists:
-            for page in range(1, MAX_API_PAGES + 1):
-                response = require_ok(await ask_github(errand, f"{repository}/{path}?per_page=100&page={page}"))
-                comments += response.json()
-                if 'rel="next"' not in response.headers.get("link", ""):
-                    break
-            else:
-                is_cut = True
-        thread = github_thread(issue, comments, is_cut=is_cut)
-    return await thread.convert(errand.workers)
-
-
-def readme_page(download: Download) -> Page:
-    def locate(target: str) -> str:
-        from_root = re.sub(r"^/(?!/)", "", target)  # of the repository, not of the site
-        return absolute(f"{download.url}/blob/HEAD/", from_root)
-
-    markdown = with_absolute_links(cleaned(download.text()), locate)
-    repository = download.url.removeprefix("https://github.com/")
-    return require_content(download.page(anchored(markdown), Facts(repository)))
-
-
-async def read_github_readme(errand: Errand, repository: str) -> Page:
-    response = require_ok(await ask_github(errand, f"{repository}/readme", "github.raw+json"))
-    return await errand.convert(response.download(f"https://github.com/{repository}", "github"), readme_page)
-
-
-async def private_github_file(errand: Errand, repository: str, path: str) -> Response | None:
-    """The path begins with a branch, whose name may hold slashes too."""
-    for slash in islice(re.finditer("/", path), 3):
-        branch = quote(unquote(path[: slash.start()]))
-        contents = f"{repository}/contents/{path[slash.end() :]}?ref={branch}"
-        with suppress(Unavailable):  # the API's trouble must not rest the host of public files
-            response = await ask_github(errand, contents, "github.raw+json")
-            if response.status != 404:
-                return response
-    return None
-
-
-async def read_github_file(errand: Errand, repository: str, path: str) -> Page:
-    config = errand.config
-    file = f"{repository}/{path}"
-    response = await errand.get(f"{config.github_raw_url}/{file}", {}, forbidden=Failure)
-    if response.status == 404 and config.github_token:
-        response = await private_github_file(errand, repository, path) or response
-    if response.body.startswith(LFS_POINTER):
-        response = await errand.get(f"{config.github_media_url}/{file}", {}, forbidden=Failure)
-        if response.status != 200:
-            raise Conclusive(f"the file is in Git LFS, which answered {response.status_line}; clone the repository")
-    url = f"https://github.com/{repository}/blob/{path}"
-    body = require_ok(response).body
-    download = Download(url, "github", "text/plain", body, errand.full_page)
-    return await errand.convert(download)
-
-
-# --- Stack Exchange ---
-
-
-def post_author(post: Json) -> tuple[str, str]:
-    owner = post.get("owner") or {}
-    name = unescape(owner.get("display_name") or "a deleted user")
-    created = datetime.fromtimestamp(post.get("creation_date", 0), UTC)
-    return name, created.date().isoformat()
-
-
-def answer_post(answer: Json, site: str, linked: str | None) -> Post:
-    name, date = post_author(answer)
-    answer_id = plain(answer["answer_id"])
-    kind = "Accepted answer" if answer.get("is_accepted") else "Answer"
-    marks = join_filled(", ", f"score {answer['score']}", "the linked answer" if answer_id == linked else "")
-    head = f"## {kind} by {literal(name)} ({marks})\n\n"
-    head += f"{date}, https://{site}/a/{answer_id}"
-    return Post(f"{answer_id} answer-{answer_id}", head, answer["body"])
-
-
-def question_thread(question: Json, answers: list[Post], *, is_cut: bool) -> Thread:
-    facts = Facts(unescape(question["title"]), *post_author(question))
-    tags = f"tags: {plain(question.get('tags'))}"
-    licence = plain(question.get("content_license"))
-    about = join_filled("; ", f"Score {question['score']}", tags, licence)
-    head = f"# {literal(facts.title)}\n\n{literal(about)}"
-    posts = [Post("question", head, question["body"]), *answers]
-    if is_cut:
-        posts.append(Post("", f"[Cut: only the {len(answers)} answers with the most votes are here.]"))
-    elif not answers:
-        posts.append(Post("", "No answers yet."))
-    return Thread(question["link"], "stackexchange", facts, posts, is_html=True)
-
-
-async def ask_stack_exchange(errand: Errand, path: str, site: str, options: str = "") -> Json:
-    query = f"site={site}&filter=withbody{options}"
-    url = f"{errand.config.stack_exchange_url}/{path}?{query}"
-    response = await errand.get(url, {})
-    if response.status != 400:  # which its own errors come under
-        require_ok(response)
-    reply = response.json()
-    if reply.get("error_id", 400) != 400:  # 400 is a bad id or site; throttling is 502
-        wait = re.search(r"available in (\d+) seconds", reply.get("error_message", ""))
-        raise Unavailable(plain(reply.get("error_name")), int(wait[1]) if wait else 60)
-    pause = 3600 if reply.get("quota_remaining") == 0 else reply.get("backoff")
-    if pause:
-        errand.web.rests.begin("stackexchange", Unavailable("it asked for a pause", pause))
-    if not reply.get("items") and not options:
-        raise Failure("no such post; it may have been deleted")
-    return reply
-
-
-async def answers_to(errand: Errand, site: str, question_id: str) -> tuple[list[Json], bool]:
-    """The accepted one first and then by votes, and whether there are more."""
-    answers = []
-    for page in range(1, MAX_API_PAGES + 1):
-        options = f"&sort=votes&order=desc&pagesize=100&page={page}"
-        reply = await ask_stack_exchange(errand, f"questions/{question_id}/answers", site, options)
-        answers += reply["items"]
-        if not reply.get("has_more") or reply.get("backoff"):
-            break
-    answers.sort(key=lambda answer: (not answer.get("is_accepted"), -answer["score"]))
-    return answers, bool(reply.get("has_more"))
-
-
-async def read_question(errand: Errand, site: str, answer_id: str | None, question_id: str = "") -> Page:
-    async def item_at(path: str) -> Json:
-        reply = await ask_stack_exchange(errand, path, site)
-        return reply["items"][0]
-
-    answers: list[Json] = []
-    is_cut = False
-    with documented_format("Stack Exchange"):
-        if not question_id:
-            answer = await item_at(f"answers/{answer_id}")
-            question_id = answer["question_id"]
-        question = await item_at(f"questions/{question_id}")
-        if question.get("answer_count", 1):
-            answers, is_cut = await answers_to(errand, site, question_id)
-        posts = [answer_post(answer, site, answer_id) for answer in answers]
-        thread = question_thread(question, posts, is_cut=is_cut)
-    return await thread.convert(errand.workers)
-
-
-# --- Wikipedia and arXiv ---
-
-WIKIPEDIA_CLUTTER = word_set("""
-    ambox catlinks hatnote metadata mw-editsection mw-ref mw-references-wrap navbox navbox-styles noprint reference
-    references reflist side-box sidebar sistersitebox vertical-navbox""")
-
-
-def article_page(download: Download) -> Page:
-    article = convert_html(download.text(), download.url, full_page=True, without=WIKIPEDIA_CLUTTER)
-    page = require_content(download.page(document_of(article), Facts(article.facts.title), html=download))
-    if not article.facts.title:
-        return page
-    title = quote(article.facts.title.replace(" ", "_"), safe="/:(),")  # after any redirect
-    return replace(page, url=absolute(download.url, f"/wiki/{title}"))
-
-
-async def read_wikipedia(errand: Errand, language: str, variant: str | None, title: str) -> Page:
-    base = errand.config.wikipedia_url.format(language=language)
-    address = f"{base}/w/rest.php/v1/page/{quote(unquote(title), safe='')}/html"
-    response = await errand.get(address, {"Accept-Language": variant or "*"})
-    if response.status == 404:
-        raise Conclusive("there is no article with this title (HTTP 404); search for it")
-    download = require_ok(response).download(f"https://{language}.wikipedia.org/wiki/{title}", "wikipedia")
-    return await errand.convert(download, article_page)
-
-
-def abstract_page(download: Download) -> Page:
-    root = lxml_tree(download.body)
-
-    def cited(name: str) -> str:
-        return "; ".join(map(one_line, root.xpath(f"//meta[@name='citation_{name}']/@content")))
-
-    if not cited("abstract"):
-        raise Failure("the page has no abstract")
-    facts = Facts(cited("title"), cited("author"), short_date(cited("date")))
-    links = f"- Full text: {download.url.replace('/abs/', '/pdf/')}"
-    if cited("doi"):
-        links += f"\n- DOI: {literal(cited('doi'))}"
-    if root.xpath("//a[@id='latexml-download-link']"):
-        links += f"\n- HTML: {download.url.replace('/abs/', '/html/')}"
-    head = f"# {literal(facts.title)}\n\nAuthors: {literal(facts.author)}"
-    blocks = [head, "## Abstract", escape_block(cited("abstract")), links]
-    return download.page(Document("\n\n".join(blocks)), facts)
-
-
-def paper_page(download: Download) -> Page:
-    start = max(download.body.find(b"<article"), 0)
-    article = download.body[start:].rsplit(b"</article>", 1)[0]
-    return html_page(replace(download, body=article, full_page=True))
-
-
-async def read_arxiv(errand: Errand, kind: str | None, paper: str | None) -> Page:
-    """It takes every URL of the site, so that none is read while arXiv has banned us."""
-
-    async def read(form: str, converter: Converter | None) -> Page:
-        path = re.sub(r"\.[A-Za-z-]+/", "/", f"{form}/{paper}")  # an old id's subject class is no part of it
-        response = await errand.get(f"{errand.config.arxiv_url}/{path}", {}, forbidden=Banned)
-        download = require_ok(response).download(f"https://arxiv.org/{path}", "arxiv")
-        return await errand.convert(download, converter)
-
-    if not paper:
-        raise Failure("this is not a paper")
-    if kind == "abs":
-        return await read("abs", abstract_page)
-    if errand.wants == "pages":
-        return await read("pdf", None)
-    try:
-        return await read("html", paper_page)
-    except Unavailable:
-        raise
-    except Failure:  # not every paper has an HTML version
-        return await read("pdf", None)
-
-
-# --- The tiers ---
-
-# The statuses that are about the reader and not the page, and the rest that follows without a Retry-After.
-READER_OUTAGES = {
-    401: ("it wants a valid API key", 600),
-    402: ("out of credit", 600),
-    429: ("out of quota", 600),
-    503: ("it is down", 60),
-}
-TARGET_TROUBLE = re.compile(r"^(?:Target URL returned error|.*CAPTCHA).*", re.M)  # the reader still answers 200
-
-
-def can_convert(path: str) -> bool:
-    """Whether a path names a file that is not a web page, and that we have the converter for."""
-    if path.lower().endswith(".pdf"):
-        return bool(importlib.util.find_spec("pypdfium2"))
-    if DOCUMENT_PATH.search(path):
-        return bool(importlib.util.find_spec("anydoc"))
-    return bool(re.search(r"[./](?:rss|atom|feed)/?$", path))
-
-
-def outside_page(download: Download) -> Page:
-    """Both readers give a title, a URL and the content. Jina wraps them in `data`."""
-    with documented_format(download.reader):
-        reply = parse_json(download.text())
-        data = reply.get("data") or reply
-        if trouble := TARGET_TROUBLE.search(data.get("warning") or ""):
-            raise Failure(clip(plain(trouble[0]), 120))
-        if reply.get("success") is False:
-            raise Failure(clip(plain(reply.get("error")), 120))
-        content = data.get("content") or ""
-    title = unescape(plain(data.get("title"))[:500]).removeprefix("Converted Content")
-    date = plain(data.get("publishedTime"))
-    if date.endswith(" GMT"):  # in HTTP's format, it is the Last-Modified header
-        date = ""
-    url = result_url(data.get("url"))
-    if url.startswith("http"):
-        download = replace(download, url=without_login(url))
-    facts = Facts(title, published=short_date(date))
-    return tidied_page(download, str(content), facts, has_json_ld=download.reader != "jina")
-
-
-def reader_failure(response: Response) -> Failure:
-    if response.status in READER_OUTAGES:
-        cause, rest_seconds = READER_OUTAGES[response.status]
-        return Unavailable(f"{cause} ({response.status_line})", response.wait_seconds(rest_seconds))
-    reply = response.json()
-    cause = ""
-    if isinstance(reply, dict):
-        cause = plain(reply.get("error") or reply.get("message"))
-    return Failure(join_filled(", ", response.status_line, clip(cause, 120)))
-
-
-async def ask_reader(errand: Errand, name: str, service: URL, headers: Headers, **options: Json) -> Page:
-    """Both readers mangle a URL that is passed in the path, so it goes in the body."""
-    headers = {"Accept": "application/json", "Content-Type": "application/json", **headers}
-    body = json.dumps({"url": without_tracking(errand.url), **options}).encode()
-    async with errand.web.turn(name, errand.url):
-        response = await errand.web.send(service, headers, body)
-    if response.status != 200:
-        raise reader_failure(response)
-    download = response.download(str(errand.url), name)
-    return await errand.convert(download, outside_page)
-
-
-async def read_by_markdown_new(errand: Errand) -> Page:
-    return await ask_reader(errand, "markdown.new", URL(errand.config.markdown_new_url), {}, retain_images=False)
-
-
-async def read_by_jina(errand: Errand) -> Page:
-    headers = {"X-Retain-Images": "none", "X-Base": "final", "DNT": "1"}
-    if errand.config.jina_key:
-        headers["Authorization"] = f"Bearer {errand.config.jina_key}"
-    return await ask_reader(errand, "jina", errand.config.jina_url, headers)
-
-
-def site_failure(response: Response, rests: Rests) -> Failure:
-    answer = f"the site answered {response.status_line}"
-    if words := one_line(response.body.decode(errors="replace")):
-        answer += f" and said “{clip(words, 300)}”"
-    if response.status in (404, 410):
-        return Conclusive(f"{answer}; check the URL")
-    if response.status < 500 and response.status not in (408, 429):
-        return Failure(f"{answer}; check the URL, or try another source")
-    wait = response.wait_seconds(0)
-    if response.status not in (429, 503) or wait <= 0:
-        return Failure(f"{answer}; try later, or another source")
-    answer += f", and asks for a wait of {math.ceil(wait):,} s"
-    rests.begin(response.url.netloc.decode(), Unavailable(answer, wait))
-    return Failure(answer)
-
-
-async def read_locally(errand: Errand) -> Page:
-    """Takes Markdown where a site offers it, unless that is doubtful and its HTML can be read."""
-    html = {"Accept": "text/html;q=0.9, */*;q=0.8"}
-    markdown = {"Accept": f"text/markdown, {html['Accept']}"}
-    requests = Chain(errand.web, errand.url, html if errand.full_page or errand.wants else markdown, trusted=False)
-    page = await follow_to_page(requests, errand)
-    if not (page.doubt and page.is_second_hand):
-        return page
-    requests.headers = html
-    with suppress(Failure):
-        from_html = await follow_to_page(requests, errand)
-        page = page if from_html.doubt else from_html
-    return replace(page, doubt="")
-
-
-async def follow_to_page(requests: Chain, errand: Errand) -> Page:
-    while True:
-        response = await requests.fetch()
-        if not 200 <= response.status < 300:
-            raise site_failure(response, errand.web.rests)
-        download = response.download(without_login(response.url), "local", full_page=errand.full_page)
-        page = await errand.convert(download)
-        if not page.refresh:
-            return page
-        requests.redirect(response, page.refresh)
-
-
-@dataclass(frozen=True)
-class Source:
-    """A way to read URLs. `read` takes an errand, and the named groups of the pattern."""
-
-    name: str
-    read: Callable[..., Awaitable[Page]]
-    pattern: str = ".*"  # for the host, the path and the query
-    head_starts: float = 3  # how many it has before the next source starts beside it
-    is_outside: bool = False  # a third party, which learns the URL
-
-    def match(self, url: URL) -> Match | None:
-        return re.fullmatch(self.pattern, without_login(url).partition("://")[2])
-
-
-GITHUB = (
-    r"(?:www\.)?github\.com/(?!(?:advisories|apps|collections|features|marketplace|orgs|settings|sponsors|topics"
-    r"|trending|users)/)(?P<repository>[\w-]+/[\w.-]+?)"
-)
-STACK_EXCHANGE = (
-    r"(?:www\.)?(?P<site>(?:[\w-]+\.)*(?:(?:askubuntu|serverfault|stackapps|stackexchange|stackoverflow|superuser)\.com"
-    r"|mathoverflow\.net))"
-)
-QUESTION = r"(?:questions|q)/(?P<question_id>\d+)(?:/[^/?]*(?:/(?P<answer_id>\d+))?)?"
-WIKIPEDIA = r"(?!www\.)(?P<language>[a-z-]{2,})(?:\.m)?\.wikipedia\.org/(?:wiki|(?P<variant>(?P=language)-[a-z]{2,4}))"
-# A colon with no space after it ends a namespace, like Special: or File:, whose pages the API lacks.
-WIKI_TITLE = r"(?![^/?]*(?::|%3A)(?!_|%20))(?P<title>[^?]+)(?:\?(?!.*\b(?:oldid|diff|action)=).*)?"
-PAPER = r"(?P<kind>abs|pdf|html)/(?P<paper>(?:\d{4}\.\d{4,5}|[a-z-]+(?:\.[A-Za-z-]+)?/\d{7})(?:v\d+)?)(?:\.pdf)?"
-ANY_QUERY = r"/?(?:\?.*)?"
-GITHUB_FILES = Source("github files", read_github_file, rf"{GITHUB}/(?:blob|raw)/(?P<path>[^?]+){ANY_QUERY}")
-SITES = (
-    Source("github", read_github_issue, rf"{GITHUB}/(?:issues|pull)/(?P<issue_id>\d+){ANY_QUERY}"),
-    Source("github", read_github_readme, rf"{GITHUB}(?:\.git)?/?(?:\?tab=readme.*)?"),
-    GITHUB_FILES,
-    replace(GITHUB_FILES, pattern=r"raw\.githubusercontent\.com/(?P<repository>[\w-]+/[\w.-]+)/(?P<path>[^?]+)"),
-    Source("stackexchange", read_question, rf"{STACK_EXCHANGE}/{QUESTION}{ANY_QUERY}"),
-    Source("stackexchange", read_question, rf"{STACK_EXCHANGE}/a/(?P<answer_id>\d+)(?:/\d+)?{ANY_QUERY}"),
-    Source("wikipedia", read_wikipedia, rf"{WIKIPEDIA}/{WIKI_TITLE}"),
-    Source("arxiv", read_arxiv, rf"(?:www\.|export\.)?arxiv\.org/(?:{PAPER}{ANY_QUERY}|.*)"),
-)
-LOCAL = Source("local", read_locally, head_starts=1)
-TIERS = {
-    "markdown.new": Source("markdown.new", read_by_markdown_new, head_starts=1, is_outside=True),
-    "jina": Source("jina", read_by_jina, head_starts=2 / 3, is_outside=True),
-    "local": LOCAL,
-}
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Reader
-#
-# For later sections: Reader.
-# ---------------------------------------------------------------------------------------------------------------------
-
-# --- Which URLs may leave ---
-
-HARMLESS_KEYS = word_set("hl lang language locale p page sort tab v version view")
-# Hosts that are being built, tunnels, and the tenants of work tools.
-PRIVATE_HOST_WORDS = word_set("""
-    admin airtable amplifyapp app asana atlassian auth azurewebsites backoffice beta box clickup confluence corp
-    dashboard demo dev devtunnels drive dropbox figma force freshdesk grafana herokuapp internal intranet jenkins jira
-    lhr loca login mail meet miro monday my myworkday netlify ngrok notion okta onrender overleaf portal pr preprod
-    preview private qa salesforce sandbox serveo sharepoint slack sso stage staging stg teams test trello
-    trycloudflare ts tunnel uat vercel vpn webex zendesk zoom""")
-PRIVATE_HOSTS = re.compile(
-    r"staging|intranet|(?:^|\.)(?:docs\.google\.com|service-now\.com|(?:pages|workers|fly)\.dev|(?:run|linear|web|railway)\.app"
-    r"|github\.com|githubusercontent\.com)$"  # GitHub tells nobody whether a repository is private
-)
-PRIVATE_PATH_WORDS = word_set("""
-    account activate activation admin administrator auth callback checkout confirm confirmation dashboard draft
-    internal invitation invite invoice join login logout magic oauth password preview private receipt reset secret
-    session share shared signin sso staging token unsubscribe verification verify webhook""")
-PLACE_WORDS = 3  # a longer segment is a title, in which such a word is only the topic
-DATE = re.compile(r"(?<!\d)(?:19|20)\d\d(?:[-/_]?(?:0\d|1[0-2])(?:[-/_]?[0-3]\d)?)?(?!\d)")
-SECRET_SHAPE = re.compile(
-    r"""\d(?:\D?\d){5}                                         # six digits, even in groups
-      | [a-z][A-Z](?![A-Za-z]{2}) | [A-Z]{2}[a-z](?![a-z/]|$)  # capitals where no word has them
-      | -\w{0,6}_                                              # both of base64's signs
-      | [;=] | \w@ | /s/.                                      # a path parameter, a mail address, a shared link""",
-    re.X,
-)
-PAGE_SUFFIX = re.compile(r"\.(?:aspx?|html?|jsp|pdf|php)$")
-TOKEN_CHARS = 6  # from here on, a run of letters could be a secret
-SHORTEST_PART = 4  # from here on, segments could be the parts of one
-# The pairs of letters that English and German words are mostly made of, and those that they sometimes hold.
-COMMON_PAIRS = word_set("""
-    ab ac ad ag ai al am an ap ar as at au ba be bl ca ce ch ci ck co ct da de di ea ec ed ee ei el em en ep er es et
-    ev ex fe fi fo ge gi ha he hi ho ia ic id ie ig il im in io ir is it iv ke la le li ll lo ly ma me mi mo mp na nc
-    nd ne ng ni no ns nt oc od ol om on op or os ot ou ow pa pe pl po pr ra re ri rm ro rr rs rt ru ry sa sc se sh si
-    so sp ss st su ta te th ti to tr ts tt tu ty ul um un ur us ut ve vi wa we wi""")
-OCCASIONAL_PAIRS = word_set("""
-    af ah ak av aw ay az bi bj bo br bs bu by cc cl cr cs cu cy dd dg dl do dr ds du dy eb ef eg eh ek eo eq eu ew ey
-    fa ff fl fr ft fu ga gg gh gl gn go gr gs gt gu hl hm hn hr ht hu hy ib if ik ip ix iz ja je jo ju ka ki kl kn ko
-    kr ks kt ku ld lf lp ls lt lu lv mb mm ms mu nf nh nk nl nn nu nv ny nz oa ob oe of og oh oi ok oo ov ox ph pi pp
-    ps pt pu py qu rb rc rd rf rg rh rk rl rn rp rv rw sk sl sm sn sw sy tc tl tm tp tw tz ua ub uc ud ue uf ug ui uk
-    up va vo wh wn wo wr ws xa xc xe xi xp xt ya ye yi yl ym yn yo yp ys yt za ze zi zu""")
-LIKENESS_NEEDED = 3  # which one random word in forty reaches
-
-
-def word_likeness(word: str) -> int:
-    """A common pair of letters counts for a word, and a rare one twice against it."""
-    pairs = [first + second for first, second in pairwise(word.rstrip("0123456789"))]
-    common = sum(pair in COMMON_PAIRS for pair in pairs)
-    occasional = sum(pair in OCCASIONAL_PAIRS for pair in pairs)
-    return common - 2 * (len(pairs) - common - occasional)
-
-
-def is_ordinary(segment: str) -> bool:
-    """Whether each long word reads as one, and all the words together do."""
-    words = [word for word in folded(segment).split() if not word.isdigit()]
-    if len(segment) >= TOKEN_CHARS and words and sum(map(word_likeness, words)) < LIKENESS_NEEDED:
-        return False
-    return all(word_likeness(word) >= LIKENESS_NEEDED for word in words if len(word) >= TOKEN_CHARS)
-
-
-def is_private_host(host: str) -> bool:
-    words = re.findall("[a-z]+", host.rpartition(".")[0])
-    return bool(PRIVATE_HOSTS.search(host) or PRIVATE_HOST_WORDS.intersection(words))
-
-
-def is_private_place(segment: str) -> bool:
-    words = folded(CAMEL_HUMP.sub(" ", segment)).split()
-    forms = {word.removesuffix("s") for word in [*words, "".join(words)]}
-    return len(words) <= PLACE_WORDS and not PRIVATE_PATH_WORDS.isdisjoint(forms)
-
-
-def reads_as_public(url: URL) -> bool:
-    """Whether a URL is all ordinary words, short numbers and dates. When in doubt it isn't: we read it ourselves."""
-    url = URL(without_tracking(url))
-    host = url.host.rstrip(".")
-    if url.port or is_private_host(host) or not HARMLESS_KEYS.issuperset(url.params):
-        return False
-    segments = PAGE_SUFFIX.sub("", url.path).split("/")
-    segments += [value for _, value in url.params.multi_items()]
-    if any(map(is_private_place, segments)):
-        return False
-    short = "-".join(each for each in segments if SHORTEST_PART <= len(each) < TOKEN_CHARS)
-    segments += host.split(".")[:-2]
-    undated = DATE.sub("date", "/".join(segments))
-    return not SECRET_SHAPE.search(undated) and all(map(is_ordinary, [*segments, short]))
-
-
-# --- The race ---
-
-PAGING_SECONDS = 3_600  # how long after it has expired a page is still there for the offsets that it gave out
-GATE_ADDRESS = re.compile(r"//(?:accounts?|auth)\.|/(?:log[-_]?[io]n|sign[-_]?in|sso|authwall|consent)(?:[./]|$)", re.I)
-GATE_CHARS = 5_000  # the longest sign-in or consent page
-FOUND_SECONDS = 86_400  # for which a search's URLs are known to be public
-
-
-class Reader:
-    """Reads a URL through its site's handler or the tiers."""
-
-    def __init__(self, config: Config, web: Web, cache: Cache, workers: Workers) -> None:
-        self.config = config
-        self.web = web
-        self.cache = cache
-        self.workers = workers
-        self.found = Store(config.clock, 2_000_000)  # characters
-
-    def note_found(self, hits: list[Hit]) -> None:
-        for hit in hits:
-            self.found.put(address_of(hit.url), True, FOUND_SECONDS, len(hit.url) + 100)
-
-    def errand(self, url: str) -> Errand:
-        return Errand(page_url(url), self.config, self.web, self.workers)
-
-    async def read(self, request: ReadRequest) -> Page:
-        """The page for a request, or the full page if only that has the fragment or the exact text."""
-        page = await self.reading(request)
-        in_full = partial(self.reading, replace(request, full_page=True, offset=0))
-        if unquote(request.fragment) in page.omitted and not request.full_page:
-            page = await in_full()
-        elif page.has_more and await self.workers.view(page, partial(lacks_what_is_sought, page, request)):
-            with suppress(Failure), deadline(self.config.head_start_seconds):
-                page = await self.with_full_page(page, await in_full(), request)
-        if request.offset and request.offset not in page.given_offsets:
-            return with_warning(page, "This offset is not from this reading of the page, so text may be skipped.")
-        return page
-
-    async def with_full_page(self, page: Page, full_page: Page, request: ReadRequest) -> Page:
-        if full_page.doubt or len(full_page.document.text) < len(page.document.text) / 2:  # we were shown less of it
-            return page
-        if not request.needle or await self.workers.view(full_page, partial(lacks_what_is_sought, full_page, request)):
-            return replace(page, in_full=full_page)
-        return with_warning(full_page, FROM_FULL_PAGE)
-
-    async def reading(self, request: ReadRequest) -> Page:
-        errand = replace(self.errand(request.url), full_page=request.full_page)
-        if request.fragment.startswith("page="):
-            errand = replace(errand, wants="pages")
-        elif (request.section or request.fragment) and not request.full_page:
-            errand = replace(errand, wants="ids")
-        page = await self.cached(errand, request)
-        return page or await self.cache.get(page_key(errand), partial(self.race, errand, request), Page.memory)
-
-    async def cached(self, errand: Errand, request: ReadRequest) -> Page | None:
-        """The reading that gave out the offset, even if it has expired, or else any that will do for the view."""
-        keys = [(errand.url, errand.full_page, wants) for wants in (errand.wants, "", "ids")]
-        for key in keys:
-            page: Page | None = self.cache.store.get(key, grace_seconds=PAGING_SECONDS)
-            if page and request.offset and request.offset in page.given_offsets:
-                return page
-        fresh: Iterable[Page] = filter(None, map(self.cache.store.get, keys))
-        for page in fresh:
-            if not errand.wants or (errand.wants == "ids" and not page.is_second_hand):
-                return page
-            if await self.workers.in_thread(has_place, page.document, request):
-                return page
-        return None
-
-    async def why_withheld(self, url: URL) -> str:
-        """Why a URL may not go to a third party, or nothing if it may."""
-        is_known = self.found.get(address_of(str(url))) or reads_as_public(url)
-        if url.userinfo or PRIVATE_NAME.search(url.host) or not is_known:
-            return "it is not known to be public"
-        addresses = await self.web.guard.resolve(url.raw_host.decode())
-        is_ours = any(in_networks(each, self.config.allowed_networks) for each in addresses)
-        return "" if addresses and all(map(is_public, addresses)) and not is_ours else "its host has no public address"
-
-    async def tiers_for(self, errand: Errand) -> tuple[list[Source], str]:
-        """The tiers to try, and a note if the URL is withheld from some."""
-        tiers = [TIERS[name] for name in self.config.readers]
-        is_unconverted = errand.full_page or TEXT_PATH.search(errand.url.path)
-        if tiers == [LOCAL] or (LOCAL in tiers and is_unconverted):
-            return [LOCAL], ""
-        reason = "full_page is read locally" if errand.full_page else await self.why_withheld(errand.url)
-        note = f"the URL was withheld from the outside readers, as {reason}"
-        if reason and LOCAL in tiers:
-            return [LOCAL], note
-        if reason:
-            return [], f"{note}, and SEARXNG_MCP_READERS leaves out the local one"
-        if LOCAL in tiers and (errand.wants or can_convert(errand.url.path)):
-            return [replace(LOCAL, head_starts=3), *(tier for tier in tiers if tier.is_outside)], ""
-        return tiers, ""
-
-    async def ask(self, source: Source, errand: Errand) -> Page:
-        """The one place where a source is asked, and where it is left alone if it needs a rest."""
-        rests = self.web.rests
-        rests.require_none(source.name)
-        match = source.match(errand.url)
-        try:
-            return require_arrival(errand.url, await source.read(errand, **match.groupdict() if match else {}))
-        except Unavailable as failure:
-            rests.begin(source.name, failure)
-            if isinstance(failure, Banned):
-                rests.begin(errand.url.netloc.decode(), failure)
-            raise
-
-    async def race(self, errand: Errand, request: ReadRequest) -> Page:
-        """The first good page wins. After a doubtful one, which is the last resort, the local reader looks next."""
-        main: Page | None = self.cache.store.get((errand.url, False, ""))
-        if errand.full_page and main and main.html:
-            return await errand.convert(replace(main.html, full_page=True))
-        limit = min(self.config.read_timeout_seconds, MAX_CALL_SECONDS - 3)
-        head_start = min(self.config.head_start_seconds, limit / 6)
-        end = anyio.current_time() + limit
-        with deadline(limit, "to the lookup of its host's name "):
-            tiers, withheld = await self.tiers_for(errand)
-        sites = [site for site in SITES if site.match(errand.url)]
-        waiting = [site for site in sites if not errand.full_page or site.name == GITHUB_FILES.name] + tiers
-        doubted: list[Page] = []
-
-        async def attempt(source: Source) -> Page:
-            ask = partial(self.ask, source, errand)
-            if source.read is read_locally:  # its silence is that of one site
-                page = await ask()
-            else:
-                page = await self.web.silences.watch(source.name, source.head_starts * head_start, ask)
-            if page.doubt:
-                doubted.append(page)
-                waiting.sort(key=attrgetter("is_outside"))
-                raise Failure(page.doubt)
-            if source.name == LOCAL.name and (doubted or waiting) and may_be_shell(page, request, doubted):
-                doubted.append(page)
-                raise Failure("the site's own page has next to no text")
-            return page
-
-        def patience(source: Source) -> float:
-            return self.web.silences.head_start(source.name, source.head_starts * head_start)
-
-        outcomes = await first_to_succeed(waiting, attempt, wanted=1, patience=patience, end=end)
-        return verdict(errand, outcomes, doubted, withheld, limit)
-
-
-def address_of(url: str) -> str:
-    """The same for a URL as a search gave it and as it is asked for."""
-    return unquote(url.partition("#")[0]).rstrip("/")
-
-
-def page_key(errand: Errand) -> Hashable:
-    return errand.url, errand.full_page, errand.wants
-
-
-def require_arrival(asked: URL, page: Page) -> Page:
-    """Refuse a short page at the end of a redirect, if its address is a gate's or holds the way back to the page."""
-    address, _, query = page.url.partition("?")
-    is_gate = GATE_ADDRESS.search(address) and not GATE_ADDRESS.search(str(asked))
-    leads_back = asked.path in unquote(query) and asked.path not in unquote(address)
-    if (is_gate or leads_back) and len(page.document.text) < GATE_CHARS:
-        raise Failure(f"it redirects to a sign-in or consent page ({clip(address, 100)})")
-    return page
-
-
-def may_be_shell(page: Page, request: ReadRequest, doubted: list[Page]) -> bool:
-    """Whether scripts may fill a page in: it is tiny where a reader saw more, or short without what is asked for."""
-    size = len(page.document.text)
-    if doubted:
-        return size < SHELL_CHARS
-    is_elsewhere = unquote(request.fragment) in page.omitted
-    return size < SHORT_PAGE_CHARS and not is_elsewhere and not has_place(page.document, request)
-
-
-def verdict(
-    errand: Errand, outcomes: dict[Source, Page | Failure], doubted: list[Page], withheld: str, limit: float
-) -> Page:
-    """The winner, or else the best doubted page, or else an error with each source's reason."""
-    for page in successes(outcomes).values():
-        return page
-    is_settled = any(isinstance(outcome, Conclusive) for outcome in outcomes.values())
-    reasons = {}
-    for source, outcome in outcomes.items():
-        if not isinstance(outcome, Unfinished):
-            reasons[source.name] = str(outcome)
-        elif not is_settled:  # otherwise it was stopped because another had settled the matter
-            lateness = (
-                "it answered, but our conversion was not done" if source.name in errand.converting else "no answer"
-            )
-            reasons[source.name] = f"{lateness} within {limit:g} s (SEARXNG_MCP_READ_TIMEOUT_SECONDS)"
-    readable = [page for page in doubted if not RAW_BYTES.match(page.document.text)]
-    if is_settled or not readable:
-        raise Failure(join_filled("; ", pairs_text(reasons.items()), withheld))
-    page = max(readable, key=lambda each: len(each.document.text))
-    if not page.doubt:  # it is the site's own
-        return page
-    warning = f"This may not be the real page, as {page.doubt}."
-    if "local" in reasons and page.reader != "local":
-        warning += f" When we asked, {reasons['local']}."
-    return with_warning(page, warning)
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Replies
-#
-# For later sections: Reply, the two formats, Listing, show_batch, could_not_read, with_notes.
-# ---------------------------------------------------------------------------------------------------------------------
-
-HIT_CHARS = 400  # of a plain result, which its snippet is cut to fit
-LISTING_SHARE = 0.4  # of a reply with passages, which say more than snippets
-NO_PASSAGE = "; no passage to show"
-OPENING_CHARS = 600
-CHARS_PER_URL = 400  # the least that shows a header and some text
-EXTRA_LABELS = {"answers": "Answer", "infoboxes": "Infobox", "corrections": "Did you mean", "suggestions": "Related"}
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    pages: Collection[Page] = ()  # those that it shows
-    is_json: bool = False
-
-
-def page_frame() -> str:
-    """Where a reply has several sources, each page's text stands between tags that no page can know beforehand."""
-    tag = f"page-{secrets.token_hex(3)}"
-    return f"<{tag}>\n{{}}\n</{tag}>"
-
-
-class MarkdownFormat:
-    """Writes a search's reply. A reply is as long as its parts together, with at most two characters between each."""
-
-    def __init__(self) -> None:
-        self.frame = page_frame()
-
-    def size(self, text: str) -> int:
-        """What a text adds to the reply."""
-        return len(text)
-
-    def hit(self, position: int, hit: Hit) -> str:
-        details = dict(hit.details)
-        content = details.pop("content", "")
-        error = details.pop("error", "")
-        code = details.pop("code", "")
-        date = details.pop("published", "")
-        engines = clip(", ".join(hit.engines), 40)
-        score = "" if hit.score is None else f"score {hit.score:g}"
-        facts = join_filled("; ", date, engines, score)
-        title = f"{position}. {literal(hit.title) or '(no title)'}"
-        room = max(80, HIT_CHARS - len(title + hit.url + facts))
-        snippet = literal(clip(hit.snippet, room))
-        lines = [
-            title,
-            hit.url,
-            re.sub(r"^\[", r"\\[", snippet),  # or it could pass for a note
-            code and fenced(code),
-            facts and f"({escape_inline(facts)})",
-            "; ".join(starmap(detail_text, details.items())),
-            error and f"[Not read: {error}]",
-        ]
-        return join_filled("\n\n", join_filled("\n", *lines), content)
-
-    def reply(self, extras: Mapping[str, list[str]], hits: list[str], notes: list[str]) -> str:
-        lines = []
-        for kind, texts in extras.items():
-            lines.append(f"{EXTRA_LABELS[kind]}: {' | '.join(texts)}")
-        top = escape_inline("\n".join(lines))
-        return with_notes(join_filled("\n\n", top, *hits), notes)
-
-
-class JsonFormat(MarkdownFormat):
-    def __init__(self) -> None:
-        self.frame = "{}"  # a string is frame enough
-
-    def size(self, text: str) -> int:
-        return len(to_json(text)) - 2
-
-    def hit(self, position: int, hit: Hit) -> str:
-        record = {
-            "title": hit.title,
-            "url": hit.url,
-            "snippet": hit.snippet,
-            "engines": hit.engines,
-            "score": hit.score,
-        }
-        return to_json(record | dict(hit.details))
-
-    def reply(self, extras: Mapping[str, list[str]], hits: list[str], notes: list[str]) -> str:
-        rest = to_json({**extras, "notes": notes}).removeprefix("{")
-        return f'{{"results":[{",".join(hits)}],{rest}'
-
-
-def detail_text(name: str, text: str) -> str:
-    is_url = re.fullmatch(r"http\S+", text)
-    return f"{name}: {text if is_url else escape_inline(text)}"
-
-
-def to_json(value: Json) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-
-
-def paging_note(shown: int, wanted: int, results: Results, page: int) -> str:
-    total = len(results.hits)
-    if not total:
-        return "No results on this page." if page > 1 else "No results. Try other words."
-    if shown < wanted:
-        return f"Cut to {shown} of {total} results; raise max_chars for more."
-    steps = []
-    if shown < total:
-        steps.append(f"max_results={min(total, 50)}" if shown < 50 else "a narrower query")
-    if results.has_pages:
-        steps.append(f"page={page + 1}")
-    more = f" More: {', then '.join(steps)}." if steps else ""
-    return f"{shown} of {total} results.{more}"
-
-
-@dataclass(frozen=True)
-class Listing:
-    """A search's reply: the notes and extras, then as many hits as fit, then passages in what is left."""
-
-    request: SearchRequest
-    results: Results
-    outcomes: Mapping[int, Page | Failure]  # of the hits that were to be read, by their index
-    form: MarkdownFormat
-
-    @cached_property
-    def scopes(self) -> list[Part]:
-        return [page.document.unlinked.whole() for page in successes(self.outcomes).values()]
-
-    @cached_property
-    def queries(self) -> list[str]:
-        return [SEARCH_OPERATOR.sub("", query) for query in self.request.queries]
-
-    def notes(self, remarks: list[str]) -> list[str]:
-        notes = [*remarks, *self.results.notes]
-        words = list(query_words(" ".join(self.queries)))
-        summaries = (folded(f"{hit.title} {hit.snippet} {hit.url}") for hit in self.results.hits)
-        if words and self.results.hits and not shares_a_word(words, summaries):
-            notes.append("No result's title, snippet or URL shares a word with the query, so they may be unrelated.")
-        if self.scopes:
-            notes += absence_notes(
-                "the main content of the pages read", absent_words(" ".join(self.queries), self.scopes)
-            )
-        if self.results.failed:
-            notes.append(f"Engines that failed: {self.results.failures()}.")
-        share = self.request.max_chars // 4
-        clipped = [clip(note, share * 4 // 5) for note in notes]
-        return fitting(clipped, share, self.form.size)
-
-    def extras(self) -> dict[str, list[str]]:
-        def size(extra: Extra) -> int:
-            return self.form.size(f"{extra.kind}: {extra.text}")
-
-        share = self.request.max_chars // 4
-        clipped = [replace(extra, text=clip(extra.text, share // 2)) for extra in self.results.extras]
-        extras = defaultdict(list)
-        for extra in fitting(clipped, share, size):
-            extras[extra.kind].append(extra.text)
-        return extras
-
-    def hit(self, at: int, snippet_chars: int, passages: str = NO_PASSAGE) -> str:
-        """The default stands in for the passages, so that both their frame and their absence are measured."""
-        hit = self.results.hits[at]
-        details = dict(hit.details)
-        outcome = self.outcomes.get(at)
-        if isinstance(outcome, Page):
-            about = f"Read by {outcome.reader}, {len(outcome.document.text):,} characters"
-            label = join_filled("; ", about, outcome.warning)
-            if passages:
-                details["content"] = f"[{label}]\n{self.form.frame.format(passages)}"
-            else:
-                details["content"] = f"[{label}{NO_PASSAGE}]"
-        elif outcome:
-            details["error"] = clip(one_line(str(outcome)), 150)
-        hit = replace(hit, snippet=clip(hit.snippet, snippet_chars), details=details)
-        return self.form.hit(at + 1, hit)
-
-    def passages(self, budget: int) -> dict[Document, str]:
-        """The passages of all the pages compete, and the queries take turns. If none matches, each page's start."""
-        passages = passages_in(self.scopes)
-        turns = zip_longest(*(rank(query, passages) for query in self.queries))
-        ranked = list(filter(None, chain(*turns))) or [scope.cut(OPENING_CHARS) for scope in self.scopes]
-        top_hit = self.scopes[0]
-        if len(top_hit.shown()) <= min(SHORT_HIT_CHARS, budget // 2):
-            ranked.insert(1, top_hit)
-        chosen = choose_passages(ranked, " ".join(self.queries), budget, self.form.size)
-        texts = {}
-        for document, group in groupby(chosen, attrgetter("document")):
-            parts = list(group)
-            texts[document] = show_passages(parts)
-            if document is ranked[0].document:
-                room = budget - self.form.size(show_passages(chosen))
-                texts[document] += other_sections(document.whole(), parts, room // 2)  # JSON may double its size
-        return texts
-
-    def hits(self, wanted: int, needed: int, budget: int) -> list[str]:
-        """Where pages were read, the list takes only its share, but enough to reach the last of them."""
-        pages = successes(self.outcomes)
-        share = int(budget * LISTING_SHARE) if pages else budget
-        snippet_chars = share // needed // 4
-        hits = [self.hit(at, snippet_chars) for at in range(wanted)]
-        share = max(share, sum(map(spaced_size, hits[:needed])))
-        hits = fitting(hits, min(share, budget), spaced_size)
-        budget -= sum(map(spaced_size, hits))
-        passages = self.passages(budget) if pages else {}
-        for at, page in pages.items():
-            if at < len(hits):
-                hits[at] = self.hit(at, snippet_chars, passages.pop(page.document.unlinked, ""))
-        return hits
-
-    def text(self, remarks: list[str]) -> str:
-        request = self.request
-        needed = max(successes(self.outcomes), default=0) + 1  # the hits down to the last that was read
-        wanted = max(request.max_results, needed)
-        wanted = min(wanted, len(self.results.hits))
-        paging = partial(paging_note, wanted=wanted, results=self.results, page=request.page)
-        extras = self.extras()
-        notes = self.notes(remarks)
-        longest_paging = max(paging(wanted - 1), paging(wanted), key=len)
-        fixed = self.form.reply(extras, [], [longest_paging, *notes])
-        hits = self.hits(wanted, needed, request.max_chars - len(fixed))
-        return self.form.reply(extras, hits, [paging(len(hits)), *notes])
-
-
-def could_not_read(url: str, failure: Failure, budget: int) -> str:
-    address = clip(one_line(without_login(url)), budget // 2)
-    reason = one_line(str(failure)).rstrip(".")
-    return clip(f"Could not read {address}: {reason}.", budget)
-
-
-def show_outcome(request: ReadRequest, outcome: Page | Failure, frame: str, budget: int) -> str:
-    if isinstance(outcome, Failure):
-        return could_not_read(request.url, outcome, budget)
-    try:
-        return show_page(outcome, request, budget, frame)
-    except Failure as failure:
-        return could_not_read(request.url, failure, budget)
-
-
-def show_batch(outcomes: Mapping[ReadRequest, Page | Failure], budget: int, notes: list[str]) -> str:
-    separator = "\n\n---\n\n"
-    frame = page_frame()
-    shows = [partial(show_outcome, request, outcome, frame) for request, outcome in outcomes.items()]
-    shows = shows[: budget // CHARS_PER_URL]
-    if len(shows) < len(outcomes):
-        notes = [*notes, f"Cut to {len(shows)} of {len(outcomes)} URLs; raise max_chars for the rest."]
-    budget -= len(with_notes(separator * len(shows), notes))
-    return with_notes(separator.join(share_fairly(shows, budget)), notes)
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Tools
-#
-# For later sections: App, Tool, TOOLS with its rows, and the public Tools, search, read_url and read_urls.
-# ---------------------------------------------------------------------------------------------------------------------
-
-READ_TOP_SECONDS = 9
-GIVEN_OFFSET = re.compile(r"offset=(\d{1,10})")
-# Other servers' names, once camelCase is made snake_case.
-ALIASES = {
-    "limit": "max_results",
-    "max_length": "max_chars",
-    "num_results": "max_results",
-    "pageno": "page",
-    "prompt": "query",
-    "q": "query",
-    "queries": "query",
-    "start_char": "offset",
-    "start_index": "offset",
-    "url": "urls",
-}
-Arguments = dict[str, Json]  # as a caller gave them
-JSON_TYPES = {str: "string", int: "integer", bool: "boolean", Sequence[str]: "array"}
-
-
-class App:
-    """The tools, and the state that they share. Each takes its request, notes for its reply, and a way to report."""
-
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.web = Web(config)
-        self.workers = Workers(config)
-        shared = Cache(config)
-        self.searxng = Searxng(config, self.web, shared)
-        self.reader = Reader(config, self.web, shared, self.workers)
-
-    async def aclose(self) -> None:
-        self.workers.retire()
-        await self.searxng.embedded.aclose()
-        await self.web.aclose()
-
-    async def call(self, tool: Tool, given: Arguments, progress: Progress = no_progress) -> Reply:
-        """Run a tool on raw arguments. Every interface comes through here."""
-        request, notes = tool.parse(given, self.config.max_chars)
-        try:
-            with deadline(MAX_CALL_SECONDS):
-                reply = await tool.run(self, request, notes, progress)
-        except Exception as error:
-            failure = as_failure(error)
-            raise type(failure)(replace_surrogates(clip(str(failure), request.max_chars))) from None
-        for page in reply.pages:
-            page.given_offsets.update(map(int, GIVEN_OFFSET.findall(reply.text)))
-        return replace(reply, text=replace_surrogates(reply.text))
-
-    async def search(self, request: SearchRequest, notes: list[str], progress: Progress) -> Reply:
-        results = await self.searxng.search(request)
-        self.reader.note_found(results.hits)
-        is_json = request.format == "json"
-        listing = Listing(request, results, {}, JsonFormat() if is_json else MarkdownFormat())
-        if not request.read_top:
-            return Reply(listing.text(notes), is_json=is_json)
-        outcomes = await self.read_top(results.hits, min(request.read_top, request.max_results), progress)
-        text = await self.workers.in_thread(replace(listing, outcomes=outcomes).text, notes)
-        return Reply(text, successes(outcomes).values(), is_json)
-
-    async def read_top(self, hits: list[Hit], wanted: int, progress: Progress) -> dict[int, Page | Failure]:
-        """The next hit takes the place of one that fails or is slow."""
-        head_start = self.config.head_start_seconds
-        return await first_to_succeed(
-            [at for at, hit in enumerate(hits) if hit.url][: wanted + MAX_READ_TOP],
-            lambda at: self.reader.read(ReadRequest(hits[at].url.partition("#")[0])),
-            wanted=wanted,
-            patience=lambda _: head_start * 4 / 3,  # lets the second tier have a try
-            end=anyio.current_time() + min(READ_TOP_SECONDS, head_start * 3),
-            progress=progress,
-        )
-
-    async def read_url(self, request: ReadRequest, notes: list[str], _progress: Progress) -> Reply:
-        page = await outcome_of(self.reader.read(request))
-        if isinstance(page, Failure):
-            raise Failure(could_not_read(request.url, page, request.max_chars))
-        budget = request.max_chars - len(with_notes(" ", notes)) + 1
-        text = await self.workers.view(page, partial(show_page, page, request, budget))
-        return Reply(with_notes(text, notes), [page])
-
-    async def read_urls(self, request: BatchRequest, notes: list[str], progress: Progress) -> Reply:
-        outcomes = await all_outcomes(request.each(), self.reader.read, progress)
-        text = await self.workers.in_thread(show_batch, outcomes, request.max_chars, notes)
-        if not successes(outcomes):
-            raise Failure(text)
-        return Reply(text, successes(outcomes).values())
-
-
-def is_unset(name: str, value: Json) -> bool:
-    """Models say so in many ways, but "None" is also a thing to look for."""
-    if not isinstance(value, str):
-        return value in (None, [])
-    if name in ("query", "find", "section"):
-        return not value.strip()
-    return value.strip().lower() in ("", "null", "none")
-
-
-@dataclass(frozen=True)
-class Tool:
-    """A kind of request with what runs it. The first parameter is the one that is required."""
-
-    title: str
-    kind: Any
-    run: Callable[[App, Any, list[str], Progress], Awaitable[Reply]]
-    summary: str = ""  # in place of the request's docstring
-    defaults: Arguments = field(default_factory=dict)
-
-    @property
-    def about(self) -> str:
-        return self.summary or one_line(self.kind.__doc__)
-
-    @cached_property
-    def signature(self) -> inspect.Signature:
-        hints = get_type_hints(self.kind)
-        parameters = inspect.signature(self.kind).parameters.values()
-        return inspect.Signature(
-            [each.replace(annotation=hints[each.name]) for each in parameters], return_annotation=str
-        )
-
-    @cached_property
-    def parameters(self) -> dict[str, Parameter]:
-        hints = get_type_hints(self.kind, include_extras=True)
-        return {name: get_args(hints[name])[1] for name in self.signature.parameters}
-
-    def parameter_schema(self, name: str) -> Json:
-        parameter = self.parameters[name]
-        annotation = self.signature.parameters[name].annotation
-        schema: Json = {"type": JSON_TYPES[annotation]}
-        if name in self.defaults:
-            schema["description"] = f"Default {self.defaults[name]}"
-        elif parameter.about:
-            schema["description"] = parameter.about
-        if parameter.choices:
-            schema["enum"] = list(parameter.choices)
-        if schema["type"] == "array":
-            schema["items"] = {"type": "string"}
-        return schema
-
-    def schema(self, max_chars: int) -> Json:
-        properties = {name: self.parameter_schema(name) for name in self.parameters}
-        properties["max_chars"]["description"] += f"; default {max_chars}"
-        return {"type": "object", "properties": properties, "required": list(properties)[:1]}
-
-    def own_name(self, key: str) -> str:
-        name = CAMEL_HUMP.sub("_", key).replace("-", "_").lower()
-        return name if name in self.parameters else ALIASES.get(name, name)
-
-    def parse(self, given: Arguments, max_chars: int) -> tuple[Any, list[str]]:
-        """The request, and a note on any arguments that are unknown."""
-        values = {"max_chars": max_chars, **self.defaults}
-        unknown = []
-        further_queries: list[str] = []
-        for key in sorted(given, key=self.parameters.__contains__):  # our own names come last, and win
-            name = self.own_name(key)
-            value = given[key]
-            if is_unset(name, value):
-                continue
-            if name == "query" and (key == "queries" or isinstance(value, list)):
-                value, *further_queries = parse_value(key, query_list, value) or [""]
-            if name in self.parameters:
-                values[name] = parse_value(short_text(key), self.parameters[name].parse, value)
-            elif name == "include_content" and "read_top" in self.parameters:
-                values["read_top"] = MAX_READ_TOP if parse_value(key, boolean, value) else 0
-            else:
-                unknown.append(plain(key))
-        if "more_queries" in self.parameters:
-            values["more_queries"] = (*further_queries, *values.get("more_queries", ()))
-        elif further_queries:
-            values["query"] = " ".join([values["query"], *further_queries])
-        notes = [f"Ignored unknown arguments: {clip(', '.join(unknown), 60)}."] if unknown else []
-        required = next(iter(self.parameters))
-        if not values.get(required):
-            raise BadArgument(" ".join([f"{required} is required.", *notes]))
-        return self.kind(**values), notes
-
-
-SEARCH = Tool("Search the web", SearchRequest, App.search)
-READ = Tool("Read a URL", ReadRequest, App.read_url)
-TOOLS = {
-    "search": SEARCH,
-    "read_url": READ,
-    "read_urls": Tool("Read several URLs", BatchRequest, App.read_urls),
-    "web_search": SEARCH,
-    "search_news": replace(
-        SEARCH,
-        summary="Search the news of the last week. Returns ranked titles, URLs, dates and snippets.",
-        defaults={"categories": "news", "time_range": "week", "max_results": 10},
-    ),
-    "search_and_read": replace(
-        SEARCH,
-        summary="Search the web and read the top hits. Returns ranked results with the passages that match the query.",
-        defaults={"read_top": 3},
-    ),
-    "get_content": READ,
-    "fetch": READ,
-}
-
-
-# --- For Python ---
-
-
-Method = Callable[Concatenate["Tools", P], Coroutine[Any, Any, str]]
-
-
-def describe(function: Any, name: str, *first: inspect.Parameter) -> None:
-    """Give a function the name, signature and docstring of a tool, which is where agent frameworks look."""
-    tool = TOOLS[name]
-    parameters = tool.signature.parameters.values()
-    lines = [f"    {key}: {each.help}" for key, each in tool.parameters.items()]
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = "\n".join([tool.about, "", "Args:", *lines])
-    function.__signature__ = tool.signature.replace(parameters=[*first, *parameters])
-    function.__annotations__ = {each.name: each.annotation for each in parameters} | {"return": str}
-
-
-def as_method(name: str, _request: Callable[P, object]) -> Method[P]:
-    """The request's class is passed so that type checkers see its parameters."""
-    signature = TOOLS[name].signature
-    defaults = {key: each.default for key, each in signature.parameters.items()}
-
-    async def method(self: Tools, /, *args: P.args, **kwargs: P.kwargs) -> str:
-        arguments = signature.bind(*args, **kwargs).arguments
-        given = {key: value for key, value in arguments.items() if value != defaults[key]}
-        return (await self._app.call(TOOLS[name], given)).text
-
-    describe(method, name, inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY))
-    return method
-
-
-class Tools:
-    """The three tools as async methods, with the settings of the environment: `async with Tools() as tools`."""
-
-    def __init__(self, config: Config | None = None) -> None:
-        self._app = App(config or read_settings(Config, os.environ))
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._app.aclose()
-
-    search = as_method("search", SearchRequest)
-    read_url = as_method("read_url", ReadRequest)
-    read_urls = as_method("read_urls", BatchRequest)
-
-
-class LastingExecutor(ThreadPoolExecutor):
-    """For the lookups of names. The standard executor refuses work once the main thread has ended."""
-
-    def submit(self, work: Callable[..., T], /, *arguments: Any, **_: Any) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(anyio.to_thread.run_sync(work, *arguments), asyncio.get_running_loop())
-
-
-class Background:
-    """The thread in which the functions run, and the tools for the latest settings."""
-
-    def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
-        self.loop.set_default_executor(LastingExecutor())
-        self.tools: dict[Config, Tools] = {}
-        self.calls: Counter[Config] = Counter()
-        threading.Thread(target=self.loop.run_forever, name="searxng-mcp", daemon=True).start()
-
-    async def call(self, config: Config, work: Callable[[Tools], Awaitable[str]]) -> str:
-        self.calls[config] += 1
-        try:
-            while outdated := next((each for each in self.tools if not self.calls[each]), None):
-                await self.tools.pop(outdated).__aexit__()
-            if config not in self.tools:
-                self.tools[config] = Tools(config)
-            return await work(self.tools[config])
-        finally:
-            self.calls[config] -= 1
-
-
-BACKGROUND_LOCKS: dict[int, threading.Lock] = {}  # by process, since a fork may inherit a lock that is held
-
-
-@cache
-def background(_process_id: int) -> Background:
-    return Background()
-
-
-def as_function(method: Method[P]) -> Callable[P, str]:
-    def function(*args: P.args, **kwargs: P.kwargs) -> str:
-        with BACKGROUND_LOCKS.setdefault(os.getpid(), threading.Lock()):
-            thread = background(os.getpid())
-        call = thread.call(read_settings(Config, os.environ), lambda tools: method(tools, *args, **kwargs))
-        future = asyncio.run_coroutine_threadsafe(call, thread.loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C
-
-    describe(function, method.__name__)
-    return function
-
-
-search = as_function(Tools.search)
-read_url = as_function(Tools.read_url)
-read_urls = as_function(Tools.read_urls)
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Transports
-#
-# For later sections: create_server, serve_stdio, serve_http.
-# ---------------------------------------------------------------------------------------------------------------------
-
-HEARTBEAT_SECONDS = 2
-INSTRUCTIONS = (  # some clients show the model only these and the tools' names at first
-    "Searches the web and reads any URL, PDF or document as Markdown. "
-    "To answer a question in one call, search with read_top=3, or read a URL with query."
-)
-
-
-async def answer_call(app: App, name: str, given: Arguments, context: Any) -> Reply | Failure:
-    """Run a call for an MCP client: report progress, stop if the client hangs up, and log one line."""
-    steps = count(1)
-
-    async def progress(message: str) -> None:
-        await context.session.report_progress(next(steps), None, message)
-
-    async def heartbeat() -> None:
-        while True:
-            await anyio.sleep(HEARTBEAT_SECONDS)
-            await progress("Still working")
-
-    async def stop_on_hang_up() -> None:  # without a session, that is the only way to cancel
-        while (await context.request.receive())["type"] != "http.disconnect":
-            pass
-        group.cancel_scope.cancel()
-
-    began = time.monotonic()
-    outcome = None
-    try:
-        async with anyio.create_task_group() as group:
-            is_stateless = context.request and context.request.scope["stateless"]
-            group.start_soon(stop_on_hang_up if is_stateless else heartbeat)
-            outcome = await outcome_of(app.call(TOOLS[name], given, progress))
-            group.cancel_scope.cancel()
-    finally:
-        log_call(name, outcome, time.monotonic() - began)
-    return outcome or Failure("cancelled")
-
-
-def log_call(name: str, outcome: Reply | Failure | None, elapsed_seconds: float) -> None:
-    readers, result = "", "error" if outcome else "cancelled"
-    if isinstance(outcome, Reply):
-        readers, result = ",".join(sorted({page.reader for page in outcome.pages})), "ok"
-    log.info("tool=%s reader=%s ms=%.0f outcome=%s", name, readers or "-", 1000 * elapsed_seconds, result)
-
-
-def create_server(config: Config) -> Server[App]:
-    import mcp
-    from mcp import types
-
-    hints = types.ToolAnnotations(read_only_hint=True, open_world_hint=True)
-    listed = [
-        types.Tool(
-            name=name,
-            title=TOOLS[name].title,
-            description=TOOLS[name].about,
-            input_schema=TOOLS[name].schema(config.max_chars),
-            annotations=hints,
-        )
-        for name in config.tools
-    ]
-
-    async def list_tools(_context: Any, _params: Any) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=listed)
-
-    async def call_tool(context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
-        if params.name not in config.tools:
-            raise mcp.MCPError(types.INVALID_PARAMS, f"Unknown tool. The tools are: {', '.join(config.tools)}.")
-        outcome = await answer_call(context.lifespan_context, params.name, params.arguments or {}, context)
-        if isinstance(outcome, Failure):
-            return types.CallToolResult(content=[types.TextContent(text=str(outcome))], is_error=True)
-        data = json.loads(outcome.text) if outcome.is_json else None
-        return types.CallToolResult(content=[types.TextContent(text=outcome.text)], structured_content=data)
-
-    def lifespan(_server: Any) -> aclosing[App]:
-        app = App(config)
-        app.searxng.prepare()
-        return aclosing(app)
-
-    return mcp.server.Server(
-        "searxng-mcp",
-        version=__version__,
-        instructions=INSTRUCTIONS,
-        lifespan=lifespan,
-        on_list_tools=list_tools,
-        on_call_tool=call_tool,
-    )
-
-
-async def serve_stdio(server: Server[App]) -> None:
-    import mcp
-
-    async with mcp.stdio_server() as (reader, writer):
-        await server.run(reader, writer, server.create_initialization_options())
-
-
-def host_name(authority: str) -> str:
-    """The host in a Host header or an origin, without its port."""
-    return re.sub(r"^\w+://|:(?:\d+|\*)$", "", authority.lower()).strip("[]")
-
-
-def refusal(http: HttpConfig, headers: Headers) -> tuple[int, str] | None:
-    """Why a request may not reach /mcp. The Host and Origin checks keep web pages from using a local server."""
-    is_local = is_loopback(http.host)
-    host = host_name(headers.get("host", ""))
-    is_known_host = is_loopback(host) or host in map(host_name, http.allowed_hosts)
-    if (is_local or http.allowed_hosts) and not is_known_host:
-        return 421, "Add this Host to SEARXNG_MCP_ALLOWED_HOSTS."
-    page = headers.get("origin", "").lower()
-    is_local_page = is_local and is_loopback(host_name(page))
-    if page and page not in http.allowed_origins and not is_local_page:
-        return 403, "Add this Origin to SEARXNG_MCP_ALLOWED_ORIGINS."
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    is_right = hmac.compare_digest(token.strip().encode(), http.token.encode())
-    if http.token and not (is_right and scheme.lower() == "bearer"):
-        return 401, "Send the header Authorization: Bearer TOKEN."
-    return None
-
-
-def create_http_app(server: Server[App], http: HttpConfig) -> ASGIApp:
-    from mcp.server.transport_security import TransportSecuritySettings
-    from starlette import datastructures
-    from starlette.middleware.cors import CORSMiddleware
-    from starlette.responses import JSONResponse
-
-    inner = server.streamable_http_app(
-        stateless_http=not http.sessions,
-        json_response=not http.sessions,
-        transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),  # refusal() does it
-    )
-
-    def handler(scope: Scope) -> ASGIApp:
-        if scope["type"] != "http":
-            return inner
-        if scope["path"] == "/health":
-            return JSONResponse({"status": "ok"})
-        if refused := refusal(http, datastructures.Headers(scope=scope)):
-            status, advice = refused
-            return JSONResponse({"error": advice}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
-        if scope["path"] == "/mcp" and not http.sessions and scope["method"] != "POST":
-            return JSONResponse({"error": "Without sessions, /mcp takes POST."}, 405, {"Allow": "POST"})
-        return inner
-
-    async def gate(scope: Scope, receive: Receive, send: Send) -> None:
-        await handler(scope)({**scope, "stateless": not http.sessions}, receive, send)
-
-    return CORSMiddleware(
-        gate,
-        allow_origins=http.allowed_origins,
-        allow_methods=["GET", "POST", "DELETE"],
-        allow_headers=["*"],
-        expose_headers=["Mcp-Session-Id", "WWW-Authenticate"],
-    )
-
-
-def serve_http(server: Server[App], http: HttpConfig) -> None:
-    import uvicorn
-
-    class DrainingServer(uvicorn.Server):
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            """uvicorn misses a connection that is accepted just as it stops listening, and goes on serving it."""
-            for each in self.servers:
-                each.close()
-            await asyncio.sleep(0.1)
-            await super().shutdown(sockets)
-
-    if not http.token and not is_loopback(http.host):
-        raise BadArgument("Listening beyond loopback needs a token: set SEARXNG_MCP_TOKEN.")
-    family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
-    try:
-        listener = socket.create_server((http.host, http.port), family=family, backlog=2048)
-    except (OSError, TypeError) as error:
-        raise Failure(f"Cannot listen at SEARXNG_MCP_HOST and SEARXNG_MCP_PORT: {error}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio does this only for its own sockets
-    log.info("Serving %s", URL(scheme="http", host=http.host, port=listener.getsockname()[1], path="/mcp"))
-    settings = uvicorn.Config(
-        create_http_app(server, http),
-        log_level="warning",
-        ws="none",
-        server_header=False,
-        timeout_keep_alive=75,  # longer than a proxy's, so that we never close a connection that it is about to use
-        timeout_graceful_shutdown=5 if http.sessions else MAX_CALL_SECONDS + 5,
-    )
-    DrainingServer(settings).run([listener])
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Command line
-#
-# For later sections: main.
-# ---------------------------------------------------------------------------------------------------------------------
-
-CHECK_URL = "https://example.com/"
-TURN_JSON_ON = """JSON is off, so the HTML page is read. To turn it on, save this as settings.yml:
-use_default_settings: true
-search: {{formats: [html, json]}}
-server: {{secret_key: "{}"}}
-and run: docker run -d -p 127.0.0.1:8888:8080 -v "$PWD/settings.yml:/etc/searxng/settings.yml:ro" searxng/searxng"""
-
-
-async def check_instance(app: App, instance: Instance) -> str:
-    results = await app.searxng.fail_over(SearchRequest("wikipedia"), [instance])
-    lines = [f"SearXNG at {instance.name}: {len(results.hits)} results"]
-    if instance.json_off_until > app.config.clock():
-        lines.append(TURN_JSON_ON.format(secrets.token_hex(16)))
-    if results.failed:
-        lines.append(f"Engines that failed: {results.failures()}")
-    catalog = await instance.catalog()
-    if catalog.engines:
-        lines.append(f"Categories: {', '.join(catalog.categories)}")
-        enabled = (engine.name for engine in catalog.engines if engine.is_enabled)
-        lines.append(f"Engines: {', '.join(enabled)}")
-    return "\n".join(lines)
-
-
-async def check_reader(app: App, source: Source, url: str | None) -> str:
-    """With only the local reader and no URL, nothing is fetched: that setting asks for no outside traffic."""
-    extras = ""
-    if source is LOCAL:
-        extras += "; PDF is on" if can_convert(".pdf") else "; for PDF, add `--with pypdfium2`"
-        extras += "; documents are on" if can_convert(".docx") else "; for documents, add `--with firecrawl-anydoc`"
-    if not url and app.config.readers == ("local",):
-        return f"Reader local: ready, and `check URL` tries a page{extras}"
-    errand = app.reader.errand(url or CHECK_URL)
-    tiers, _ = await app.reader.tiers_for(errand)
-    if url and source.name not in [tier.name for tier in tiers]:
-        return f"Reader {source.name}: not asked, as this URL is only read locally"
-    try:
-        with deadline(app.config.read_timeout_seconds):
-            page = await app.reader.ask(source, errand)
-    except Failure as failure:
-        raise Failure(f"Reader {source.name}: {failure}. Mend that, or take it out of SEARXNG_MCP_READERS.") from None
-    return f"Reader {source.name}: {len(page.document.text):,} characters from {page.url}{extras}"
-
-
-async def run_check(app: App, url: str | None) -> int:
-    checks = [partial(check_instance, app, instance) for instance in app.searxng.instances]
-    checks += [partial(check_reader, app, TIERS[name], url) for name in app.config.readers]
-    outcomes = await all_outcomes(checks, lambda check: check())
-    for outcome in outcomes.values():
-        print("FAIL " if isinstance(outcome, Failure) else "ok   ", outcome)
-    return 0 if successes(outcomes) == outcomes else 1
-
-
-async def run_command(config: Config, command: str, given: Arguments) -> int:
-    async with aclosing(App(config)) as app:
-        if command != "read" and (start := app.searxng.prepare()):
-            await start.task  # for as long as it takes, as no client will give up
-        if command == "check":
-            return await run_check(app, given["url"])
-        if command == "search":
-            reply = await app.call(SEARCH, given | {"query": " ".join(given["query"])})
-        elif len(given["url"]) == 1:
-            reply = await app.call(READ, given | {"url": given["url"][0]})
-        else:
-            reply = await app.call(TOOLS["read_urls"], given)
-        print(reply.text, flush=True)
-    return 0
-
-
-def settings_help() -> Iterator[str]:
-    yield "settings (environment variables):"
-    for row in (*fields(Config), *fields(HttpConfig)):
-        if row.metadata:
-            name, *_ = row.metadata["names"]
-            yield f"  {name:<34}{row.metadata['about']}"
-
-
-def add_command(commands: Any, name: str, tool: Tool, about: str) -> None:
-    command = commands.add_parser(
-        name,
-        help=about,
-        argument_default=argparse.SUPPRESS,
-        epilog="Join a value that starts with a dash to its flag, as in --query=-X, or put such words after --.",
-    )
-    required, *optional = tool.parameters
-    command.add_argument(required, nargs="+")
-    actions: dict[object, Any] = {bool: argparse.BooleanOptionalAction, Sequence[str]: "append"}
-    for key in optional:
-        command.add_argument(
-            *dict.fromkeys([f"--{key.replace('_', '-')}", f"--{key}"]),
-            action=actions.get(tool.signature.parameters[key].annotation, "store"),
-            help=tool.parameters[key].help,
-        )
-
-
-def argument_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="searxng-mcp",
-        description="Search through SearXNG and read URLs as Markdown. With no command, serves MCP over stdio.",
-        epilog="\n".join(settings_help()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--version", action="version", version=f"searxng-mcp {__version__}")
-    parser.add_argument("--http", action="store_const", const="http", help="serve Streamable HTTP at /mcp")
-    parser.add_argument("--host", help="address to listen on; implies --http")
-    parser.add_argument("--port", help="port to listen on; implies --http")
-    commands = parser.add_subparsers(dest="command")
-    add_command(commands, "search", SEARCH, "search the web")
-    add_command(commands, "read", READ, "read URLs as Markdown")
-    check = commands.add_parser("check", help="try each instance and reader")
-    check.add_argument("url", nargs="?", help=f"the page that readers try ({CHECK_URL})")
-    for each in (parser, *commands.choices.values()):
-        each.add_argument("--embedded", action="store_true", default=argparse.SUPPRESS, help="run a private SearXNG")
-    return parser
-
-
-# The flags that stand for a setting.
-FLAG_SETTINGS = {
-    "http": "SEARXNG_MCP_TRANSPORT",
-    "host": "SEARXNG_MCP_HOST",
-    "port": "SEARXNG_MCP_PORT",
-}
-
-
-def run_program(given: Arguments, environ: dict[str, str]) -> int:
-    if given["host"] or given["port"]:
-        given["http"] = "http"
-    for flag, name in FLAG_SETTINGS.items():
-        if value := given.pop(flag):
-            environ[name] = value
-    config = read_settings(Config, environ)
-    if given.pop("embedded", False):
-        own = () if config.instances is Config.instances else config.instances  # the default was not asked for
-        config = replace(config, instances=tuple(dict.fromkeys([*own, EMBEDDED])))
-    if command := given.pop("command"):
-        return asyncio.run(run_command(config, command, given))
-    if config.transport == "http":
-        serve_http(create_server(config), read_settings(HttpConfig, environ))
-    else:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # or the SDK would wait for stdin to close
-        asyncio.run(serve_stdio(create_server(config)))
-    return 0
-
-
-def main() -> None:
-    """The command `searxng-mcp`."""
-    gc.set_threshold(50_000)  # a conversion makes many objects, and frees them without the collector's help
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", newline="\n", line_buffering=True)
-    try:
-        sys.exit(run_program(vars(argument_parser().parse_args()), dict(os.environ)))
-    except Failure as failure:
-        print(failure, file=sys.stderr)
-        sys.exit(2 if isinstance(failure, BadArgument) else 1)
-    except (BrokenPipeError, KeyboardInterrupt):
-        os._exit(1)  # a normal exit would flush the closed pipe again
-    except OSError as error:
-        print(error.strerror, file=sys.stderr, flush=True)
-        os._exit(1)
 
 
 if __name__ == "__main__":

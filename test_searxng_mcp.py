@@ -4,6 +4,7 @@ import ast
 import asyncio
 import base64
 import gc
+import graphlib
 import gzip
 import io
 import json
@@ -16,6 +17,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import symtable
 import sys
 import tarfile
 import time
@@ -336,6 +338,22 @@ def test_no_section_redefines_a_name_of_another():
     names = [each.name for each in statements if hasattr(each, "name")]
     names += [each.targets[0].id for each in statements if isinstance(each, ast.Assign)]
     assert [name for name, times in Counter(names).items() if times > 1] == []
+
+
+def test_sections_form_no_cycle():
+    _, *pieces = re.split(r"(?m)^# -{9,}\n# (.+)\n#\n", Path(searxng_mcp.__file__).read_text(encoding="utf-8"))
+    tables = {
+        title: symtable.symtable(code.partition("if __name__")[0], title, "exec")
+        for title, code in zip(pieces[::2], pieces[1::2], strict=True)
+    }
+
+    def globals_in(table):
+        own = {each.get_name() for each in table.get_symbols() if each.is_global()}
+        return own.union(*map(globals_in, table.get_children()))
+
+    homes = {each.get_name(): title for title in tables for each in tables[title].get_symbols() if each.is_local()}
+    uses = {title: {homes.get(name, title) for name in globals_in(tables[title])} - {title} for title in tables}
+    assert len(list(graphlib.TopologicalSorter(uses).static_order())) == len(tables) > 15
 
 
 def test_module_stays_within_its_cap_on_size():

@@ -246,13 +246,13 @@ def route(text: str) -> None:
 
 
 def shapes_from_tests() -> Iterator[Shape]:
-    """Each piece repeated, then also before one long block, and with white space after each of its first tags."""
+    """Each piece repeated, then also before one long block, and with white space in each of its first texts."""
     for html in [*(html for html, _ in MARKUP.values()), *SELECTION.values()]:
         html = html.encode(errors="replace").decode()
         yield "", html
         yield "<div>", html, "</div><div>", "<p>a"
-        for end in [match.end() for match in re.finditer(r">(?=[^<])|[^>](?=</)", html)][:3]:
-            yield html[:end] + "<i></i>", " ", "<i></i>" + html[end:]
+        for end in [match.end() for match in re.finditer(r">[^<\s]+", html)][:4]:
+            yield html[:end] + "<i></i>", " ", "\n<i></i>a" + html[end:]
 
 
 def cases() -> Iterator[Case]:
