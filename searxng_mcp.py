@@ -137,15 +137,15 @@ class Failure(Exception):
 
 
 class Conclusive(Failure):
-    """The answer is no, and no other instance or reader should be asked."""
+    """A failure so certain that no other instance or reader should be asked."""
 
 
 class BadArgument(Conclusive):
-    """The caller's mistake."""
+    """An argument or a setting is wrong."""
 
 
 class Unfinished(Failure):
-    """The work was stopped before it came to anything."""
+    """The work was stopped before it had a result."""
 
 
 class Unavailable(Failure):
@@ -161,7 +161,7 @@ class Unreachable(Unavailable):
 
 
 class Banned(Unavailable, Conclusive):
-    """A service has told us to stay away, and takes a further request by any route for an attack."""
+    """A service has told us to stay away, and treats any further request, by any route, as an attack."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, rest_seconds=600)
@@ -170,9 +170,10 @@ class Banned(Unavailable, Conclusive):
 def as_failure(error: Exception) -> Failure:
     """A bug becomes a failure too, so that it doesn't take down the rest of a batch."""
     if isinstance(error, Failure):
-        return copy.copy(error)  # without the traceback, whose frames would keep whole downloads alive
+        return copy.copy(error)  # a copy has no traceback, whose frames would keep whole downloads alive
     name = type(error).__name__
-    log.error("%s at\n%s", name, "".join(traceback.format_tb(error.__traceback__)))  # its message may hold a URL
+    # The error's message is left out, as it may hold a URL.
+    log.error("%s at\n%s", name, "".join(traceback.format_tb(error.__traceback__)))
     return Failure(f"searxng-mcp met an internal error ({name}); its log has the place")
 
 
@@ -201,7 +202,7 @@ def as_list(value: Json) -> list[Json]:
     return [value] if value else []
 
 
-def number(value: str | None, default: int) -> int:
+def leading_integer(value: str | None, default: int) -> int:
     match = value and re.match(r"\s*(\d{1,9})", value)
     return int(match[1]) if match else default
 
@@ -226,7 +227,7 @@ def clip(text: str, most: int) -> str:
     return text[: most - 1].rstrip() + "…" if most > 0 else ""
 
 
-def fitting(items: Iterable[T], budget: int, size: Callable[[T], int]) -> list[T]:
+def first_that_fit(items: Iterable[T], budget: int, size: Callable[[T], int]) -> list[T]:
     """The first items whose sizes fit in the budget."""
     kept = []
     for item in items:
@@ -253,25 +254,25 @@ def share_fairly(shows: Sequence[Callable[[int], str]], budget: int) -> list[str
     return texts
 
 
-def plain(value: Json) -> str:
+def flat_text(value: Json) -> str:
     """One line of text for a field that may hold anything."""
     if isinstance(value, (str, int, float)):
         return one_line(str(value))
     if isinstance(value, dict):
         value = list(value.values())
-    return join_filled(", ", *map(plain, as_list(value)))
+    return join_filled(", ", *map(flat_text, as_list(value)))
 
 
 def short_text(value: Json) -> str:
-    return clip(plain(value), 80)
+    return clip(flat_text(value), 80)
 
 
 def pairs_text(pairs: Iterable[Json]) -> str:
-    return "; ".join(f"{plain(name)}: {plain(value)}" for name, value in pairs if value)
+    return "; ".join(f"{flat_text(name)}: {flat_text(value)}" for name, value in pairs if value)
 
 
 def parse_json(text: str) -> Json:
-    """None if it is not JSON."""
+    """The value of a JSON text, or None if it is not JSON."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     return None
@@ -292,10 +293,10 @@ async def no_progress(_message: str) -> None:
 
 MAX_QUERY_CHARS = 2_000
 MAX_URL_CHARS = 8_192
-MAX_CALL_SECONDS = 50  # clients give up at 60
+MAX_CALL_SECONDS = 50  # most clients give up after 60 seconds
 READER_NAMES = ("markdown.new", "jina", "local")
 TOOL_NAMES = ("search", "read_url", "read_urls", "web_search", "search_news", "search_and_read", "get_content", "fetch")
-EMBEDDED = URL("embedded")  # among the instances, the one that we start ourselves
+EMBEDDED = URL("embedded")  # this stands in the list of instances for the one that we start ourselves
 ENCODED_PASSWORD = "with any comma, slash, ? or # in its password percent-encoded"
 
 Network = IPv4Network | IPv6Network
@@ -304,14 +305,14 @@ Settings = TypeVar("Settings", "Config", "HttpConfig")
 Parser = Callable[[Json], Any]
 
 
-def text_of(value: Json, most: int = MAX_QUERY_CHARS) -> str:
+def parse_text(value: Json, most: int = MAX_QUERY_CHARS) -> str:
     is_scalar = isinstance(value, str | int | float) and not isinstance(value, bool)
     if not is_scalar or len(str(value)) > most:
         raise ValueError(f"text of at most {most:,} characters")
     return replace_surrogates(str(value)).strip()
 
 
-def matching(pattern: str, description: str) -> Parser:
+def pattern_parser(pattern: str, description: str) -> Parser:
     def parse(value: Json) -> str:
         text = str(value).strip()
         if not re.fullmatch(pattern, text):
@@ -321,9 +322,9 @@ def matching(pattern: str, description: str) -> Parser:
     return parse
 
 
-def whole(least: int, most: int) -> Parser:
+def integer_parser(least: int, most: int) -> Parser:
     def parse(value: Json) -> int:
-        digits = re.sub(r"[,_](?=\d{3}\b)|\.00?$", "", str(value).strip())  # as in 20,000 and 2.0
+        digits = re.sub(r"[,_](?=\d{3}\b)|\.00?$", "", str(value).strip())  # people write 20,000 and models write 2.0
         if not re.fullmatch(r"\+?\d{1,12}", digits) or not least <= int(digits) <= most:
             raise ValueError(f"a whole number from {least:,} to {most:,}")
         return int(digits)
@@ -331,24 +332,24 @@ def whole(least: int, most: int) -> Parser:
     return parse
 
 
-def seconds(value: str) -> float:
+def parse_seconds(value: str) -> float:
     if not re.fullmatch(r"\d{0,9}\.?\d{1,9}", value):
         raise ValueError("a number")
     return float(value)
 
 
-def timeout(value: str) -> float:
-    if not seconds(value):
+def parse_timeout(value: str) -> float:
+    if not parse_seconds(value):
         raise ValueError("a number above 0")
-    return seconds(value)
+    return parse_seconds(value)
 
 
-def timeout_in_ms(value: str) -> float:
-    return timeout(value) / 1000
+def parse_timeout_ms(value: str) -> float:
+    return parse_timeout(value) / 1000
 
 
-def choice(*names: str, **spellings: str) -> Parser:
-    """`spellings` gives a name the pattern of the other ways in which it is written."""
+def choice_parser(*names: str, **spellings: str) -> Parser:
+    """A parser for one of the names. `spellings` gives a name a pattern for the other ways to write it."""
 
     def parse(value: Json) -> str:
         text = str(value).strip().lower()
@@ -360,16 +361,16 @@ def choice(*names: str, **spellings: str) -> Parser:
     return parse
 
 
-def boolean(value: Json) -> bool:
-    return bool(choice("true", "false", true="1|yes|on", false="0|no|off")(value) == "true")
+def parse_boolean(value: Json) -> bool:
+    return bool(choice_parser("true", "false", true="1|yes|on", false="0|no|off")(value) == "true")
 
 
-def several(parse_item: Parser, separator: str = ",", most: int = 1000) -> Parser:
-    """For a list, a JSON array as text, or items between separators."""
+def list_parser(parse_item: Parser, separator: str = ",", most: int = 1000) -> Parser:
+    """A parser that takes a list, a JSON array as text, or items between separators."""
 
     def parse(value: Json) -> tuple[Any, ...]:
         if not isinstance(value, list | tuple):
-            value = split_list(text_of(value, 100_000), separator)
+            value = split_list(parse_text(value, 100_000), separator)
         given = (item for item in value if item is not None and str(item).strip())
         items = dict.fromkeys(map(parse_item, given))
         if len(items) > most:
@@ -383,7 +384,7 @@ def split_list(text: str, separator: str) -> Json:
     if not re.match(r"""\[\s*["'\]]""", text):
         return re.split(separator, text)
     if '"' not in text:
-        text = text.replace("'", '"')  # as Python prints a list
+        text = text.replace("'", '"')  # Python prints a list with single quotes
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -404,7 +405,7 @@ def http_url(text: str, schemes: Sequence[str] = ("http", "https")) -> URL:
 
 def base_url(value: Json) -> URL:
     """A service's address, ending in a slash, and without the /search that people copy along with it."""
-    url = http_url(text_of(value))
+    url = http_url(parse_text(value))
     if "@" in f"{url.raw_path!r}{url.fragment}":
         raise ValueError(f"a URL {ENCODED_PASSWORD}")
     path = url.raw_path.partition(b"?")[0].rstrip(b"/").removesuffix(b"/search")
@@ -412,7 +413,7 @@ def base_url(value: Json) -> URL:
 
 
 def instance_url(value: Json) -> URL:
-    return EMBEDDED if text_of(value).lower() == EMBEDDED else base_url(value)
+    return EMBEDDED if parse_text(value).lower() == EMBEDDED else base_url(value)
 
 
 def proxy_url(value: str) -> URL:
@@ -429,15 +430,15 @@ def header_object(value: str) -> tuple[tuple[str, str], ...]:
     raise ValueError('a JSON object of HTTP headers, like {"X-Api-Key": "..."}')
 
 
-def network(value: Json) -> Network:
+def parse_cidr(value: Json) -> Network:
     with suppress(ValueError):
-        return ip_network(text_of(value), strict=False)
+        return ip_network(parse_text(value), strict=False)
     raise ValueError("networks in CIDR form, like 10.0.0.0/8")
 
 
-def origin(value: Json) -> str:
-    """As browsers send it: in lower case, with no slash at its end and no default port."""
-    text = matching(r"[\w+.-]+://[^/\s*]+/?", "origins, like https://chat.example.org")(value)
+def parse_origin(value: Json) -> str:
+    """An origin as browsers send it: in lower case, with no slash at its end and no default port."""
+    text = pattern_parser(r"[\w+.-]+://[^/\s*]+/?", "origins, like https://chat.example.org")(value)
     return re.sub(r"^(https:.*):443$|^(http:.*):80$", r"\1\2", text.lower().rstrip("/"))
 
 
@@ -448,13 +449,13 @@ def existing_path(value: str) -> str:
     return str(path.absolute())
 
 
-header_name = matching(r"(?a)[\w!#$%&'*+.^`|~-]+", "a header's name")
-header_value = matching(r"[ -~]*", "one line of ASCII text")
-host_names = several(matching(r"[^*]*(?::\*)?", "whole host names, with no wildcard"))
-instance_urls = several(instance_url)
-port_number = whole(0, 65535)
-reply_size = whole(500, 1_000_000)
-transport_name = choice("stdio", "http")
+header_name = pattern_parser(r"(?a)[\w!#$%&'*+.^`|~-]+", "a header's name")
+header_value = pattern_parser(r"[ -~]*", "one line of ASCII text")
+host_names = list_parser(pattern_parser(r"[^*]*(?::\*)?", "whole host names, with no wildcard"))
+instance_urls = list_parser(instance_url)
+port_number = integer_parser(0, 65535)
+reply_size = integer_parser(500, 1_000_000)
+transport_name = choice_parser("stdio", "http")
 
 
 async def resolve_name(host: str) -> list[str]:
@@ -484,7 +485,10 @@ class Config:
         SEARXNG_HEADERS_JSON=header_object,
     )
     search_timeout_seconds: float = setting(
-        25, "time for one instance to answer", SEARXNG_TIMEOUT_SECONDS=timeout, SEARXNG_TIMEOUT_MS=timeout_in_ms
+        25,
+        "time for one instance to answer",
+        SEARXNG_TIMEOUT_SECONDS=parse_timeout,
+        SEARXNG_TIMEOUT_MS=parse_timeout_ms,
     )
     source: str = setting(
         "https://github.com/searxng/searxng/archive/HEAD.tar.gz",
@@ -494,24 +498,28 @@ class Config:
     settings_path: str = setting("", "settings.yml of the embedded SearXNG", SEARXNG_SETTINGS_PATH=str)
     cache_home: str = setting("~/.cache", "where its source is kept", XDG_CACHE_HOME=str)
     user_agent: str = setting(f"searxng-mcp/{__version__}", "sent with every request", SEARXNG_USER_AGENT=header_value)
-    max_bytes: int = setting(25_000_000, "largest download, in bytes", SEARXNG_MAX_CONTENT_BYTES=whole(1, 10**10))
+    max_bytes: int = setting(
+        25_000_000, "largest download, in bytes", SEARXNG_MAX_CONTENT_BYTES=integer_parser(1, 10**10)
+    )
     readers: tuple[str, ...] = setting(
-        READER_NAMES, "reader tiers, in order", SEARXNG_MCP_READERS=several(choice(*READER_NAMES))
+        READER_NAMES, "reader tiers, in order", SEARXNG_MCP_READERS=list_parser(choice_parser(*READER_NAMES))
     )
     read_timeout_seconds: float = setting(
-        25, "time for one URL", SEARXNG_MCP_READ_TIMEOUT_SECONDS=timeout, FETCH_TIMEOUT_MS=timeout_in_ms
+        25, "time for one URL", SEARXNG_MCP_READ_TIMEOUT_SECONDS=parse_timeout, FETCH_TIMEOUT_MS=parse_timeout_ms
     )
-    max_parallel: int = setting(64, "downloads in flight", SEARXNG_MCP_MAX_PARALLEL=whole(1, 10_000))
+    max_parallel: int = setting(64, "downloads in flight", SEARXNG_MCP_MAX_PARALLEL=integer_parser(1, 10_000))
     max_chars: int = setting(
         15_000, "default of max_chars", SEARXNG_MCP_MAX_CHARS=reply_size, FETCH_MAX_BYTES=reply_size
     )
     cache_seconds: float = setting(
-        300, "life of cached results; 0 turns the cache off", SEARXNG_MCP_CACHE_SECONDS=seconds
+        300, "life of cached results; 0 turns the cache off", SEARXNG_MCP_CACHE_SECONDS=parse_seconds
     )
     allowed_networks: tuple[Network, ...] = setting(
-        (), "private CIDRs that may be read", SEARXNG_MCP_ALLOW_NETWORKS=several(network)
+        (), "private CIDRs that may be read", SEARXNG_MCP_ALLOW_NETWORKS=list_parser(parse_cidr)
     )
-    tools: tuple[str, ...] = setting(TOOL_NAMES[:3], "tools to list", SEARXNG_MCP_TOOLS=several(choice(*TOOL_NAMES)))
+    tools: tuple[str, ...] = setting(
+        TOOL_NAMES[:3], "tools to list", SEARXNG_MCP_TOOLS=list_parser(choice_parser(*TOOL_NAMES))
+    )
     jina_key: str = setting("", "key for Jina Reader", secret=True, JINA_API_KEY=header_value)
     jina_url: URL = setting(URL("https://r.jina.ai/"), "address of Jina Reader", SEARXNG_MCP_JINA_URL=base_url)
     github_token: str = setting("", "token for GitHub's API", secret=True, SEARXNG_MCP_GITHUB_TOKEN=header_value)
@@ -535,7 +543,7 @@ class Config:
     stack_exchange_url: str = "https://api.stackexchange.com/2.3"
     wikipedia_url: str = "https://{language}.wikipedia.org"
     arxiv_url: str = "https://arxiv.org"
-    head_start_seconds: float = 3  # that a reader has before the next one starts beside it
+    head_start_seconds: float = 3  # the time that a reader has before the next one starts beside it
     resolve: Callable[[str], Awaitable[list[str]]] = resolve_name
     backend: httpcore.AsyncNetworkBackend = field(default_factory=httpcore.AnyIOBackend, compare=False)
     clock: Callable[[], float] = time.monotonic
@@ -560,14 +568,14 @@ class HttpConfig:
     allowed_origins: tuple[str, ...] = setting(
         (),
         "origins of browser clients",
-        SEARXNG_MCP_ALLOWED_ORIGINS=several(origin),
-        HTTP_ALLOWED_ORIGINS=several(origin),
+        SEARXNG_MCP_ALLOWED_ORIGINS=list_parser(parse_origin),
+        HTTP_ALLOWED_ORIGINS=list_parser(parse_origin),
     )
-    sessions: bool = setting(False, "stateful HTTP with streamed progress", SEARXNG_MCP_SESSIONS=boolean)
+    sessions: bool = setting(False, "stateful HTTP with streamed progress", SEARXNG_MCP_SESSIONS=parse_boolean)
 
 
 def parse_value(name: str, parse: Parser, value: Json) -> Any:
-    """A failure names the setting or argument, and never its value, which may be a secret."""
+    """Run a parser. A failure names the setting or argument, and never its value, which may be a secret."""
     try:
         return parse(value)
     except ValueError as error:
@@ -581,7 +589,7 @@ def file_text(path: str | Path) -> str:
     raise ValueError("the path of a readable UTF-8 file that is not empty")
 
 
-def variable(environ: Mapping[str, str], name: str, *, secret: bool) -> str:
+def read_variable(environ: Mapping[str, str], name: str, *, secret: bool) -> str:
     value = environ.get(name, "").strip()
     path = environ.get(f"{name}_FILE", "").strip()
     if secret and path and not value:
@@ -593,7 +601,7 @@ def read_settings(kind: type[Settings], environ: Mapping[str, str]) -> Settings:
     values = {}
     for row in fields(kind):
         for name, parse in row.metadata.get("names", {}).items():
-            if text := variable(environ, name, secret=not row.repr):
+            if text := read_variable(environ, name, secret=not row.repr):
                 values[row.name] = parse_value(name, parse, text)
                 if row.default and values[row.name] == ():
                     raise BadArgument(f"{name} takes at least one item.")
@@ -616,23 +624,23 @@ LOCALE = re.compile(
 )
 SCRIPT_COUNTRIES = {"hans": "cn", "hant": "tw"}
 PARAGRAPH_RANGE = re.compile(r"(?P<first>\d{1,9})(?:\s*(?P<dash>[-–—:]|\.\.|to)\s*(?P<last>\d{0,9}))?")
-PAST = r"(?:(?:past|last|this)[ _-]?)?"
+PAST_PREFIX = r"(?:(?:past|last|this)[ _-]?)?"
 TIME_SPELLINGS = {
-    "day": PAST + "(?:1? ?d(?:ay)?|24[ _]?h(?:ours)?|today|daily)",
-    "week": PAST + "(?:1? ?w(?:eek)?|7[ _]?d(?:ays)?|weekly)",
-    "month": PAST + "(?:1? ?m(?:onth)?|30[ _]?d(?:ays)?|monthly)",
-    "year": PAST + "(?:1? ?y(?:ear)?|365[ _]?d(?:ays)?|12[ _]?months|yearly)",
+    "day": PAST_PREFIX + "(?:1? ?d(?:ay)?|24[ _]?h(?:ours)?|today|daily)",
+    "week": PAST_PREFIX + "(?:1? ?w(?:eek)?|7[ _]?d(?:ays)?|weekly)",
+    "month": PAST_PREFIX + "(?:1? ?m(?:onth)?|30[ _]?d(?:ays)?|monthly)",
+    "year": PAST_PREFIX + "(?:1? ?y(?:ear)?|365[ _]?d(?:ays)?|12[ _]?months|yearly)",
 }
-# In quotes, all symbols, or one word with symbols at an end, like -X or C++. A search by words would lose the symbols.
+# A query that is in quotes, all symbols, or one word like -X or C++. A search by words would lose its symbols.
 EXACT_QUERY = re.compile(
     r"""["“`](?P<quoted>[^"“”`]+)["”`] | (?:[^\w\s]|_)[\W_]* | (?:--?|[$@])[\w-]+ | \w+[+\#]+""", re.X
 )
-SAFESEARCH_LEVELS = ("off", "moderate", "strict")  # SearXNG takes their indexes
+SAFESEARCH_LEVELS = ("off", "moderate", "strict")  # SearXNG takes a level's index
 
 
 def language_code(value: Json) -> str:
-    """SearXNG takes a language and a country, and no script or numbered region."""
-    match = LOCALE.fullmatch(text_of(value).lower())
+    """A locale as SearXNG takes it: a language and a country, with no script or numbered region."""
+    match = LOCALE.fullmatch(parse_text(value).lower())
     if not match:
         raise ValueError("a language code, like en or pt-BR")
     country = match["country"] or SCRIPT_COUNTRIES.get(match["script"], "")
@@ -652,27 +660,27 @@ def paragraph_numbers(text: str) -> tuple[int, int | None]:
 
 
 def paragraph_text(value: Json) -> str:
-    paragraph_numbers(text_of(value))
-    return text_of(value)
+    paragraph_numbers(parse_text(value))
+    return parse_text(value)
 
 
 def name_list(value: Json) -> str:
-    return ",".join(several(text_of)(value))
+    return ",".join(list_parser(parse_text)(value))
 
 
 def url_text(value: Json, most: int = MAX_URL_CHARS) -> str:
-    """Models also give a URL as a Markdown link."""
-    return re.sub(r"^\[[^\]]*+\]\((.+)\)$", r"\1", text_of(value, most))
+    """A URL as text. Models also give it as a Markdown link."""
+    return re.sub(r"^\[[^\]]*+\]\((.+)\)$", r"\1", parse_text(value, most))
 
 
-query_list = several(text_of, "\n", 4)
-url_list = several(partial(url_text, most=100_000), r"\n|(?<![\s,]),?\s++(?=https?://)", MAX_URLS)
+query_list = list_parser(parse_text, "\n", 4)
+url_list = list_parser(partial(url_text, most=100_000), r"\n|(?<![\s,]),?\s++(?=https?://)", MAX_URLS)
 
 
 @dataclass(frozen=True)
 class Parameter:
     about: str
-    parse: Parser = text_of
+    parse: Parser = parse_text
     choices: tuple[str, ...] = ()
 
     @property
@@ -680,11 +688,12 @@ class Parameter:
         return self.about or ", ".join(self.choices)
 
 
-def one_of(*names: str, **spellings: str) -> Parameter:
-    return Parameter("", choice(*names, **spellings), names)
+def choice_parameter(*names: str, **spellings: str) -> Parameter:
+    return Parameter("", choice_parser(*names, **spellings), names)
 
 
-MaxChars = Annotated[int, Parameter("Size limit of the reply, 500 or more", reply_size)]  # 0 is the setting's value
+# 0 stands for the setting's value.
+MaxChars = Annotated[int, Parameter("Size limit of the reply, 500 or more", reply_size)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -696,19 +705,20 @@ class SearchRequest:
         kw_only=False
     )
     more_queries: Annotated[
-        Sequence[str], Parameter("Up to 3 further queries, merged in; for comparisons", several(text_of, "\n", 3))
+        Sequence[str],
+        Parameter("Up to 3 further queries, merged in; for comparisons", list_parser(parse_text, "\n", 3)),
     ] = ()
-    max_results: Annotated[int, Parameter("Default 8, at most 50", whole(1, 50))] = 8
-    page: Annotated[int, Parameter("Result page, from 1", whole(1, 1000))] = 1
+    max_results: Annotated[int, Parameter("Default 8, at most 50", integer_parser(1, 50))] = 8
+    page: Annotated[int, Parameter("Result page, from 1", integer_parser(1, 1000))] = 1
     categories: Annotated[str, Parameter("Comma-separated: general, news, images, videos, science, it", name_list)] = ""
     engines: Annotated[str, Parameter("Comma-separated engine names", name_list)] = ""
     language: Annotated[str, Parameter("Like en or pt-BR", language_code)] = ""
-    time_range: Annotated[str, one_of(*TIME_SPELLINGS, **TIME_SPELLINGS)] = ""
-    safesearch: Annotated[str, one_of(*SAFESEARCH_LEVELS, off="0|false", moderate="1", strict="2")] = ""
+    time_range: Annotated[str, choice_parameter(*TIME_SPELLINGS, **TIME_SPELLINGS)] = ""
+    safesearch: Annotated[str, choice_parameter(*SAFESEARCH_LEVELS, off="0|false", moderate="1", strict="2")] = ""
     read_top: Annotated[
-        int, Parameter("Also read this many top hits (0-5); 3 answers most questions", whole(0, MAX_READ_TOP))
+        int, Parameter("Also read this many top hits (0-5); 3 answers most questions", integer_parser(0, MAX_READ_TOP))
     ] = 0
-    format: Annotated[str, one_of("markdown", "json", markdown="md|text")] = "markdown"
+    format: Annotated[str, choice_parameter("markdown", "json", markdown="md|text")] = "markdown"
     max_chars: MaxChars = 0
 
     @property
@@ -726,9 +736,9 @@ class View:
     find: Annotated[str, Parameter("Return every place with this exact text")] = ""
     section: Annotated[str, Parameter("Return only this heading's section, or this function, class or option")] = ""
     paragraph_range: Annotated[str, Parameter("Like 3, 2-5 or 10-", paragraph_text)] = ""
-    read_headings: Annotated[bool, Parameter("Return only the outline", boolean)] = False
+    read_headings: Annotated[bool, Parameter("Return only the outline", parse_boolean)] = False
     max_chars: MaxChars = 0
-    links: Annotated[bool, Parameter("false drops link targets, which saves tokens", boolean)] = True
+    links: Annotated[bool, Parameter("false drops link targets, which saves tokens", parse_boolean)] = True
 
     @property
     def needle(self) -> str:
@@ -746,8 +756,8 @@ class ReadRequest(View):
     from; repeat the call with it."""
 
     url: Annotated[str, Parameter("May end in #anchor, #L10-L20 or #page=3", url_text)] = field(kw_only=False)
-    offset: Annotated[int, Parameter("Read on from an offset that a reply gave", whole(0, 10**10))] = 0
-    full_page: Annotated[bool, Parameter("Keep navigation, sidebars and comments", boolean)] = False
+    offset: Annotated[int, Parameter("Read on from an offset that a reply gave", integer_parser(0, 10**10))] = 0
+    full_page: Annotated[bool, Parameter("Keep navigation, sidebars and comments", parse_boolean)] = False
 
     @property
     def fragment(self) -> str:
@@ -778,7 +788,7 @@ class BatchRequest(View):
 
 READ_TOP_SECONDS = 9
 GIVEN_OFFSET = re.compile(r"offset=(\d{1,10})")
-# Other servers' names, once camelCase is made snake_case.
+# The names that other servers give to these parameters, once camelCase is made snake_case.
 ALIASES = {
     "limit": "max_results",
     "max_length": "max_chars",
@@ -791,12 +801,15 @@ ALIASES = {
     "start_index": "offset",
     "url": "urls",
 }
-Arguments = dict[str, Json]  # as a caller gave them
+Arguments = dict[str, Json]  # a tool's arguments as the caller gave them
 JSON_TYPES = {str: "string", int: "integer", bool: "boolean", Sequence[str]: "array"}
 
 
 class App:
-    """The tools, and the state that they share. Each takes its request, notes for its reply, and a way to report."""
+    """The tools, and the state that they share.
+
+    A tool takes its request, notes for its reply, and a progress report.
+    """
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -836,13 +849,13 @@ class App:
         return Reply(text, successes(outcomes).values(), is_json)
 
     async def read_top(self, hits: list[Hit], wanted: int, progress: Progress) -> dict[int, Page | Failure]:
-        """The next hit takes the place of one that fails or is slow."""
+        """Read the top hits side by side. The next hit takes the place of one that fails or is slow."""
         head_start = self.config.head_start_seconds
         return await first_to_succeed(
             [at for at, hit in enumerate(hits) if hit.url][: wanted + MAX_READ_TOP],
             lambda at: self.reader.read(ReadRequest(hits[at].url.partition("#")[0])),
             wanted=wanted,
-            patience=lambda _: head_start * 4 / 3,  # lets the second tier have a try
+            patience=lambda _: head_start * 4 / 3,  # this is long enough for the second tier to have a try
             end=anyio.current_time() + min(READ_TOP_SECONDS, head_start * 3),
             progress=progress,
         )
@@ -864,7 +877,7 @@ class App:
 
 
 def is_unset(name: str, value: Json) -> bool:
-    """Models say so in many ways, but "None" is also a thing to look for."""
+    """Whether a value is a model's way to say "not given". The word "None" can still be a thing to look for."""
     if not isinstance(value, str):
         return value in (None, [])
     if name in ("query", "find", "section"):
@@ -874,12 +887,12 @@ def is_unset(name: str, value: Json) -> bool:
 
 @dataclass(frozen=True)
 class Tool:
-    """A kind of request with what runs it. The first parameter is the one that is required."""
+    """A class of request, with the method of App that runs it. The request's first parameter is the required one."""
 
     title: str
     kind: Any
     run: Callable[[App, Any, list[str], Progress], Awaitable[Reply]]
-    summary: str = ""  # in place of the request's docstring
+    summary: str = ""  # a description to use in place of the request's docstring
     defaults: Arguments = field(default_factory=dict)
 
     @property
@@ -923,11 +936,11 @@ class Tool:
         return name if name in self.parameters else ALIASES.get(name, name)
 
     def parse(self, given: Arguments, max_chars: int) -> tuple[Any, list[str]]:
-        """The request, and a note on any arguments that are unknown."""
+        """Make a request of raw arguments, with a note on any that are unknown."""
         values = {"max_chars": max_chars, **self.defaults}
         unknown = []
         further_queries: list[str] = []
-        for key in sorted(given, key=self.parameters.__contains__):  # our own names come last, and win
+        for key in sorted(given, key=self.parameters.__contains__):  # our own names come last, so they win over aliases
             name = self.own_name(key)
             value = given[key]
             if is_unset(name, value):
@@ -937,9 +950,9 @@ class Tool:
             if name in self.parameters:
                 values[name] = parse_value(short_text(key), self.parameters[name].parse, value)
             elif name == "include_content" and "read_top" in self.parameters:
-                values["read_top"] = MAX_READ_TOP if parse_value(key, boolean, value) else 0
+                values["read_top"] = MAX_READ_TOP if parse_value(key, parse_boolean, value) else 0
             else:
-                unknown.append(plain(key))
+                unknown.append(flat_text(key))
         if "more_queries" in self.parameters:
             values["more_queries"] = (*further_queries, *values.get("more_queries", ()))
         elif further_queries:
@@ -982,7 +995,7 @@ TOOLS = {
 Method = Callable[Concatenate["Tools", P], Coroutine[Any, Any, str]]
 
 
-def describe(function: Any, name: str, *first: inspect.Parameter) -> None:
+def describe_as_tool(function: Any, name: str, *first: inspect.Parameter) -> None:
     """Give a function the name, signature and docstring of a tool, which is where agent frameworks look."""
     tool = TOOLS[name]
     parameters = tool.signature.parameters.values()
@@ -994,7 +1007,7 @@ def describe(function: Any, name: str, *first: inspect.Parameter) -> None:
 
 
 def as_method(name: str, _request: Callable[P, object]) -> Method[P]:
-    """The request's class is passed so that type checkers see its parameters."""
+    """Make a method of Tools for a tool. The request's class is passed so that type checkers see its parameters."""
     signature = TOOLS[name].signature
     defaults = {key: each.default for key, each in signature.parameters.items()}
 
@@ -1003,7 +1016,7 @@ def as_method(name: str, _request: Callable[P, object]) -> Method[P]:
         given = {key: value for key, value in arguments.items() if value != defaults[key]}
         return (await self._app.call(TOOLS[name], given)).text
 
-    describe(method, name, inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY))
+    describe_as_tool(method, name, inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY))
     return method
 
 
@@ -1025,7 +1038,7 @@ class Tools:
 
 
 class LastingExecutor(ThreadPoolExecutor):
-    """For the lookups of names. The standard executor refuses work once the main thread has ended."""
+    """Runs the event loop's name lookups. The standard executor refuses work once the main thread has ended."""
 
     def submit(self, work: Callable[..., T], /, *arguments: Any, **_: Any) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(anyio.to_thread.run_sync(work, *arguments), asyncio.get_running_loop())
@@ -1053,26 +1066,27 @@ class Background:
             self.calls[config] -= 1
 
 
-BACKGROUND_LOCKS: dict[int, threading.Lock] = {}  # by process, since a fork may inherit a lock that is held
+# Each process has its own lock, since a fork may inherit one that is held.
+BACKGROUND_LOCKS: dict[int, threading.Lock] = {}
 
 
 @cache
-def background(_process_id: int) -> Background:
+def background_thread(_process_id: int) -> Background:
     return Background()
 
 
 def as_function(method: Method[P]) -> Callable[P, str]:
     def function(*args: P.args, **kwargs: P.kwargs) -> str:
         with BACKGROUND_LOCKS.setdefault(os.getpid(), threading.Lock()):
-            thread = background(os.getpid())
+            thread = background_thread(os.getpid())
         call = thread.call(read_settings(Config, os.environ), lambda tools: method(tools, *args, **kwargs))
         future = asyncio.run_coroutine_threadsafe(call, thread.loop)
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C
+            future.cancel()  # this stops the call if Ctrl-C ended the wait
 
-    describe(function, method.__name__)
+    describe_as_tool(function, method.__name__)
     return function
 
 
@@ -1087,12 +1101,12 @@ read_urls = as_function(Tools.read_urls)
 # The client: it writes a query, judges the results, fails over between instances, and can run one of its own.
 # ---------------------------------------------------------------------------------------------------------------------
 
-START_ONE = (
+NO_INSTANCE_ADVICE = (
     "Run with --embedded (or SEARXNG_URL=embedded) for a private SearXNG, set SEARXNG_URL to a running one, "
     "or start one: docker run -d -p 127.0.0.1:8888:8080 searxng/searxng"
 )
-CREDENTIALS = "check SEARXNG_URL, and put any credentials in it or in SEARXNG_HEADERS"
-LIMITER = (
+CREDENTIALS_ADVICE = "check SEARXNG_URL, and put any credentials in it or in SEARXNG_HEADERS"
+LIMITER_ADVICE = (
     "its limiter refused the search; turn the limiter off, or add this machine's address to pass_ip in limiter.toml"
 )
 SEARCH_COMMAND = r"(?:!!|[!:]\w|<\d+(?!\S))"  # a word that SearXNG takes for a bang, a language or a timeout
@@ -1100,12 +1114,12 @@ COMMAND_WORD = re.compile(rf"(?<!\S){SEARCH_COMMAND}\S*")
 BEFORE_COMMAND = re.compile(rf"(?<!\s)\s++(?={SEARCH_COMMAND})")
 # SearXNG answers a query that starts with one of these in lower case by itself, and asks no engine.
 ANSWERER_KEYWORD = re.compile(r"(?:random|min|max|avg|sum|range|prod) ")
-PHRASE = re.compile(r'(?<!\S)(-?"[^"]*")')
+QUOTED_PHRASE = re.compile(r'(?<!\S)(-?"[^"]*")')
 SITE_OPERATOR = re.compile(r"""(?<![^\s(])(-?)site:["']?(?:https?://)?[*.]*+([^\s"'()]+)["']?""", re.I)
 SEARCH_OPERATOR = re.compile(r"(?<![^\s(])(?:-[^\s-]\S*|(?:site|after|before|filetype|ext):\S+|OR\b|in(?:title|url):)")
 DATE_OPERATOR = re.compile(r"(?<![^\s(])(after|before):(\d{4})(?:[-/](\d\d?))?(?:[-/](\d\d?))?\b", re.I)
 RANGE_DAYS = {"day": 1, "week": 7, "month": 31, "year": 366}
-MAX_GET_BYTES = 3_500  # what fits in the request buffers of uWSGI and nginx
+MAX_GET_BYTES = 3_500  # a longer query is sent by POST, as it would not fit the buffers of uWSGI and nginx
 
 # --- Enforcing site: and dates ---
 
@@ -1121,7 +1135,7 @@ def is_on_site(url: str, site: str) -> bool:
     return path.lower().startswith(prefix)
 
 
-def is_wanted(hit: Hit, sites: list[tuple[str, str]]) -> bool:
+def passes_site_filters(hit: Hit, sites: list[tuple[str, str]]) -> bool:
     """Enforce site: and -site:, which some engines ignore. Each site comes with its minus, if it has one."""
     if any(is_on_site(hit.url, site) for minus, site in sites if minus):
         return False
@@ -1132,23 +1146,24 @@ def is_wanted(hit: Hit, sites: list[tuple[str, str]]) -> bool:
 def date_limits(request: SearchRequest) -> tuple[str, str]:
     """The first day that a hit may be dated, and the first that is too late, in a form that compares as text."""
     limits = {"after": "", "before": "9"}
-    for operator, *parts in DATE_OPERATOR.findall(PHRASE.sub("", request.query)):
+    for operator, *parts in DATE_OPERATOR.findall(QUOTED_PHRASE.sub("", request.query)):
         limits[operator.lower()] = "-".join(part.zfill(2) for part in parts if part)
     if request.time_range:
-        earliest = datetime.now(UTC) - timedelta(RANGE_DAYS[request.time_range] + 1)  # a day more, for time zones
+        # The extra day allows for time zones.
+        earliest = datetime.now(UTC) - timedelta(RANGE_DAYS[request.time_range] + 1)
         limits["after"] = max(limits["after"], earliest.date().isoformat())
     return limits["after"], limits["before"]
 
 
 def is_timely(hit: Hit, after: str, before: str) -> bool:
-    """Some engines ignore time_range, after: and before:. A hit that states no date is given the benefit."""
+    """Whether a hit lies within the dates, which some engines ignore. A hit that states no date passes."""
     date = hit.details.get("published", "")
     return not re.fullmatch(r"\d{4}-\d\d-\d\d", date) or after <= date < before
 
 
 # --- What an instance offers ---
 
-PROVEN_SPARES = ("bing", "yahoo", "mwmbl")  # they have answered addresses that all the default engines had blocked
+PROVEN_SPARES = ("bing", "yahoo", "mwmbl")  # these have answered addresses that all the default engines had blocked
 
 
 @dataclass(frozen=True)
@@ -1163,7 +1178,7 @@ class Engine:
 
 @dataclass(frozen=True)
 class Catalog:
-    """An instance's /config. It is empty if that can't be had."""
+    """The engines and categories in an instance's /config. It is empty if that page can't be had."""
 
     engines: Sequence[Engine] = ()
     categories: Sequence[str] = ()
@@ -1219,7 +1234,7 @@ def parse_catalog(about: Json) -> Catalog:
 
 
 def known_names(kind: str, given: str, spellings: dict[str, str]) -> str:
-    """SearXNG would drop an unknown name, and run a general search without a word."""
+    """Check names against the instance's. SearXNG would drop an unknown one, and silently run a general search."""
     names = list(filter(None, given.lower().split(",")))
     for name in names:
         if name not in spellings:
@@ -1230,7 +1245,7 @@ def known_names(kind: str, given: str, spellings: dict[str, str]) -> str:
 
 
 def lacking_feature(engine: Engine, request: SearchRequest) -> str:
-    """The parameter for which SearXNG skips an engine, without a trace."""
+    """The parameter, if any, that an engine can't honour. SearXNG silently skips such an engine."""
     if request.time_range and not engine.has_time_range:
         return "time_range"
     return "page" if request.page > 1 and not engine.has_pages else ""
@@ -1245,7 +1260,7 @@ def skipping_notes(chosen: list[Engine], request: SearchRequest) -> Iterator[str
 
 
 def is_outage(results: Results, asked: list[Engine]) -> bool:
-    """Some failed engine is the normal state. It is an outage if every web engine failed, or we can't tell which."""
+    """Whether there is no result because every web engine failed. That a few engines fail is normal."""
     is_answered = any(extra.kind in ("answers", "infoboxes") for extra in results.extras)
     if results.hits or is_answered or not results.failed:
         return False
@@ -1253,8 +1268,8 @@ def is_outage(results: Results, asked: list[Engine]) -> bool:
     return all(engine.name in results.failed for engine in web_engines)
 
 
-def judged(results: Results, request: SearchRequest, catalog: Catalog) -> Results:
-    """The results that are wanted, with what their engines' limits mean for them."""
+def judge_results(results: Results, request: SearchRequest, catalog: Catalog) -> Results:
+    """Apply the query's site: and dates, and add notes on what the engines could not do. An outage is a failure."""
     chosen = catalog.chosen(request)
     asked = [engine for engine in chosen if not lacking_feature(engine, request)]
     notes = [*results.notes, *skipping_notes(chosen, request)]
@@ -1263,8 +1278,8 @@ def judged(results: Results, request: SearchRequest, catalog: Catalog) -> Result
     if is_outage(results, asked):
         advice = " ".join([*notes, "Try again later"])
         raise Failure(f"no results, and these engines failed: {results.failures()}. {advice}")
-    sites = SITE_OPERATOR.findall(PHRASE.sub("", request.query))
-    on_site = [hit for hit in results.hits if is_wanted(hit, sites)]
+    sites = SITE_OPERATOR.findall(QUOTED_PHRASE.sub("", request.query))
+    on_site = [hit for hit in results.hits if passes_site_filters(hit, sites)]
     if results.hits and not on_site:
         notes.append("The site: filter removed every result.")
     limits = date_limits(request)
@@ -1280,9 +1295,9 @@ def judged(results: Results, request: SearchRequest, catalog: Catalog) -> Result
 # --- Asking ---
 
 
-def as_text(query: str) -> str:
-    """Start each command-like word with a quote. Within a phrase, that takes ending the phrase before it."""
-    parts = PHRASE.split(query[0].upper() + query[1:] if ANSWERER_KEYWORD.match(query) else query)
+def disarm_commands(query: str) -> str:
+    """Quote the words that SearXNG would take for commands. Inside a phrase, the phrase is ended before such a word."""
+    parts = QUOTED_PHRASE.split(query[0].upper() + query[1:] if ANSWERER_KEYWORD.match(query) else query)
     parts[::2] = (COMMAND_WORD.sub(r'"\g<0>"', part) for part in parts[::2])
     parts[1::2] = (BEFORE_COMMAND.sub('" "', part) for part in parts[1::2])
     return "".join(parts)
@@ -1290,14 +1305,14 @@ def as_text(query: str) -> str:
 
 def search_form(request: SearchRequest) -> dict[str, str]:
     values = {
-        "q": as_text(request.query),
+        "q": disarm_commands(request.query),
         "pageno": str(request.page) if request.page > 1 else "",
         "categories": request.categories,
         "engines": request.engines,
         "language": request.language,
         "time_range": request.time_range,
         "safesearch": request.safesearch and str(SAFESEARCH_LEVELS.index(request.safesearch)),
-        "locale": "en",  # of the reasons and labels, not of the results
+        "locale": "en",  # this is the language of SearXNG's own messages, not of the results
     }
     return {name: value for name, value in values.items() if value}
 
@@ -1318,14 +1333,14 @@ class Instance:
             if request.engines or request.categories:
                 request = (await self.catalog()).checked(request)
             results = await self.ask(request)
-        return judged(results, request, await self.catalog())
+        return judge_results(results, request, await self.catalog())
 
     async def catalog(self) -> Catalog:
         async def fetch() -> Catalog:
             with anyio.move_on_after(3):
                 response = await self.web.send(self.url.join("config"), self.headers)
                 if response.status >= 500:
-                    raise Failure(response.status_line)  # which, unlike an empty catalog, is not cached
+                    raise Failure(response.status_line)  # a failure is not cached, but an empty catalog is
                 return next(parse_each(parse_catalog, [response.json()]), Catalog())
             return Catalog()
 
@@ -1334,7 +1349,7 @@ class Instance:
         return Catalog()
 
     async def ask(self, request: SearchRequest) -> Results:
-        """In JSON, or from the HTML page where JSON is off."""
+        """Run one search, and read its JSON, or its HTML page if the instance has JSON turned off."""
         form = search_form(request)
         now = self.web.config.clock()
         response = None if now < self.json_off_until else await self.send(form | {"format": "json"})
@@ -1346,7 +1361,7 @@ class Instance:
             if reply and response:
                 self.json_off_until = now + 3600
         if not isinstance(reply, dict) or "results" not in reply:
-            raise Failure(f"its answer is not search results, perhaps a login page; {CREDENTIALS}")
+            raise Failure(f"its answer is not search results, perhaps a login page; {CREDENTIALS_ADVICE}")
         return parse_results(reply)
 
     async def send(self, form: dict[str, str]) -> Response:
@@ -1358,34 +1373,38 @@ class Instance:
         return await self.web.send(self.url.join("search"), headers, encoded.encode())
 
     def accepted(self, response: Response) -> Response:
-        """No redirect is followed, since the query and the credentials would go along."""
+        """The response if it is a success.
+
+        No redirect is followed, since the query and the credentials would go along.
+        """
         if response.status == 200:
             return response
         if response.status == 429:
-            raise Failure(LIMITER)
+            raise Failure(LIMITER_ADVICE)
         if 300 <= response.status < 400:
             location = response.headers.get("location", "").partition("?")[0]
-            target = without_login(absolute(self.name, location))
-            if target in (self.name, absolute(self.name, "/")):
-                raise Failure(LIMITER)
+            target = without_login(absolute_url(self.name, location))
+            if target in (self.name, absolute_url(self.name, "/")):
+                raise Failure(LIMITER_ADVICE)
             raise Failure(f"it redirects to {clip(target, 200)}; set SEARXNG_URL to the instance's final address")
-        if response.status == 400 and isinstance(response.json(), dict):  # every replica would refuse it
-            raise BadArgument(f"SearXNG refused the search: {clip(plain(response.json()), 200)}")
+        if response.status == 400 and isinstance(response.json(), dict):  # every other instance would refuse it too
+            raise BadArgument(f"SearXNG refused the search: {clip(flat_text(response.json()), 200)}")
         if response.status in (401, 403):
-            raise Failure(f"{response.status_line}; {CREDENTIALS}")
+            raise Failure(f"{response.status_line}; {CREDENTIALS_ADVICE}")
         raise Failure(f"{response.status_line}; check SEARXNG_URL, with its path, and the instance's log")
 
 
 # --- The embedded instance ---
 
 SOURCE_SECONDS = 7 * 86_400  # engines change, and a copy that is weeks old gets blocked
-RENEWAL_PAUSE_SECONDS = 6 * 3_600  # between two attempts to renew a stale copy
-OLD_COPY_SECONDS = 30 * 86_400  # after which no process still runs from it
-START_SECONDS = 35  # that a search waits for a start, which goes on without it
+RENEWAL_PAUSE_SECONDS = 6 * 3_600  # the pause between two attempts to renew a stale copy
+OLD_COPY_SECONDS = 30 * 86_400  # an older copy is deleted, as no process still runs from it
+START_SECONDS = 35  # a search waits this long for a start, which then goes on without it
 PIP_INSTALL = "pip install --quiet --compile-bytecode --python env --requirement requirements.txt"
-TESTED_COMMIT = "9fea41204fdfa7a5cfa15b0ebd12904c520478ce"  # it runs if the head of SearXNG's repository doesn't
+# This commit runs if the head of SearXNG's repository doesn't.
+TESTED_COMMIT = "9fea41204fdfa7a5cfa15b0ebd12904c520478ce"
 # What uv and SearXNG need of our environment. None of our own settings is among it.
-INHERITED = re.compile(
+INHERITED_VARIABLE = re.compile(
     r"PATH|HOME|LANG|TE?MP(?:DIR)?|SYSTEMROOT|USERPROFILE|(?:LOCAL)?APPDATA|(?:LC|XDG|UV|SSL_CERT)_\w+|\w+_PROXY", re.I
 )
 ROUTING_VARIABLE = re.compile(r"\w+_PROXY|SSL_CERT_\w+", re.I)  # processes share an instance only if these are equal
@@ -1465,7 +1484,7 @@ def digest_of(*values: object) -> str:
 
 
 def unpack_source(archive: bytes, folder: Path) -> None:
-    """Only the files that SearXNG runs from, without the folder that holds them all."""
+    """Unpack only the files that SearXNG runs from, without the archive's top folder."""
     try:
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
             for member in tar:
@@ -1481,10 +1500,10 @@ def unpack_source(archive: bytes, folder: Path) -> None:
         raise Failure("its archive does not hold SearXNG")
 
 
-def announced_port(child: Child) -> int:
+def announced_port(child: ChildProcess) -> int:
     """The port of a SearXNG that has started. If it ends instead, the end of its output is the cause."""
     said = []
-    with suppress(ValueError):  # we have closed the pipe
+    with suppress(ValueError):  # reading raises this once we have closed the pipe
         for line in child.stdout:
             if port := re.fullmatch(rb"port (\d+)\s*", line):
                 return int(port[1])
@@ -1500,11 +1519,11 @@ def age_seconds(path: Path) -> float:
 
 
 @asynccontextmanager
-async def locked(file: Path) -> AsyncIterator[None]:
-    """One process at a time. SQLite's lock works on every system, and ends with the process that holds it."""
+async def file_lock(file: Path) -> AsyncIterator[None]:
+    """Let one process in at a time. SQLite's lock works on every system, and ends with the process that holds it."""
     import sqlite3
 
-    file.touch()  # which fails if the folder is read-only
+    file.touch()  # this raises a plain OSError if the folder is read-only
     with closing(sqlite3.connect(file, timeout=0)) as database:
         while True:
             with suppress(sqlite3.OperationalError):
@@ -1523,8 +1542,8 @@ class Embedded(Instance):
         # SearXNG's pinned wheels lag behind new Pythons.
         self.python = sys.executable if sys.version_info < (3, 15) else "3.14"
         self.home = Path(config.cache_home, "searxng-mcp", digest_of(config.source)).expanduser().absolute()
-        self.environ = {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name)}
-        self.child: Child | None = None
+        self.environ = {name: value for name, value in os.environ.items() if INHERITED_VARIABLE.fullmatch(name)}
+        self.child: ChildProcess | None = None
         self.job: Job[None] | None = None
         self.failed_at = -math.inf
 
@@ -1534,7 +1553,7 @@ class Embedded(Instance):
         return await super().search(request, limit_seconds)
 
     async def ask(self, request: SearchRequest) -> Results:
-        """Nobody has chosen its engines, so where they give nothing, a few others are tried."""
+        """Search, and where the default engines give nothing, try a few that are off. No admin chose those defaults."""
         results = await super().ask(request)
         spares = (await self.catalog()).spare_engines(request, results)
         if not spares or request.engines:
@@ -1556,7 +1575,7 @@ class Embedded(Instance):
         self.let_go()
 
     def let_go(self) -> None:
-        """The instance that we started leaves once nobody has used it for a while."""
+        """Stop keeping our child alive. It leaves once no process has used it for the cache's lifetime."""
         if self.child:
             self.child.release()
         self.child = None
@@ -1566,10 +1585,10 @@ class Embedded(Instance):
         return marks[0].parent if marks else None
 
     async def attach_or_launch(self) -> None:
-        """A stale copy runs at once, while another process renews it."""
+        """Find a running instance, or start one. A stale copy runs at once, while another process renews it."""
         try:
             self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            async with locked(self.home / "start.lock"):
+            async with file_lock(self.home / "start.lock"):
                 copy = self.newest_copy()
                 if not copy or not (await self.attach(copy) or await outcome_of(self.launch(copy)) is None):
                     copy = await self.install_head_or_tested()
@@ -1594,7 +1613,7 @@ class Embedded(Instance):
         )
 
     def address_file(self, copy: Path) -> Path:
-        """Where the port and the key are noted, of an instance with the same source, settings and proxies as ours."""
+        """The file with the address and the key of an instance that has our source, settings and proxies."""
         routing = sorted(item for item in self.environ.items() if ROUTING_VARIABLE.fullmatch(item[0]))
         return copy / digest_of(SEARXNG_PROGRAM, self.config.cache_seconds, self.settings_file(), routing)
 
@@ -1627,7 +1646,7 @@ class Embedded(Instance):
         }
         self.let_go()
         command = [python, "-c", SEARXNG_PROGRAM, str(self.config.cache_seconds)]
-        self.child = Child(*command, cwd=copy, env=environ, stderr=subprocess.STDOUT)
+        self.child = ChildProcess(*command, cwd=copy, env=environ, stderr=subprocess.STDOUT)
         port = await anyio.to_thread.run_sync(announced_port, self.child, abandon_on_cancel=True)
         self.url, self.headers["Sharing-Key"] = URL(f"http://127.0.0.1:{port}/"), key
         self.address_file(copy).write_text(f"{self.url} {key}")
@@ -1643,12 +1662,12 @@ class Embedded(Instance):
 
     async def install(self, source: str) -> Path:
         """Download a copy and start it. It is marked as working only once it has answered a search."""
-        uv = shutil.which("uv") or shutil.which(os.environ.get("UV", "uv"))  # uvx says where it is
+        uv = shutil.which("uv") or shutil.which(os.environ.get("UV", "uv"))  # uvx tells where uv is in the variable UV
         if not uv:
             raise Failure("it is installed with uv, which is not on the PATH; install uv, or set SEARXNG_URL")
         self.settings_file()
-        async with locked(self.home.parent / "install.lock"):
-            for old in self.home.parent.glob("*/*/"):  # which includes what a killed install has left
+        async with file_lock(self.home.parent / "install.lock"):
+            for old in self.home.parent.glob("*/*/"):  # a killed install has no mark, so it counts as old too
                 if age_seconds(old / "works") > OLD_COPY_SECONDS and old != self.newest_copy():
                     shutil.rmtree(old, ignore_errors=True)
             copy = Path(tempfile.mkdtemp(dir=self.home))
@@ -1675,7 +1694,7 @@ class Embedded(Instance):
                 return Path(source.removeprefix("file://")).expanduser().read_bytes()
             async with aclosing(Web(replace(self.config, max_bytes=100_000_000))) as web:
                 with deadline(120):
-                    return require_ok(await Chain(web, page_url(source), {}, trusted=True).fetch()).body
+                    return require_ok(await RedirectChain(web, page_url(source), {}, trusted=True).fetch()).body
         except (Failure, OSError) as error:
             raise Failure(f"its source can't be had ({error}); check the network and SEARXNG_MCP_SOURCE") from None
 
@@ -1708,7 +1727,7 @@ class Searxng:
         return self.embedded.start() if self.instances[0] is self.embedded else None
 
     async def search(self, request: SearchRequest) -> Results:
-        """All the request's queries, side by side and merged."""
+        """Search for all the request's queries side by side, and merge the results."""
         outcomes = await all_outcomes(request.queries, lambda query: self.search_one(replace(request, query=query)))
         found = list(successes(outcomes).values())
         if not found:
@@ -1720,7 +1739,7 @@ class Searxng:
             elif len(outcomes) > 1 and not outcome.hits:
                 notes.append(f'The query "{short_text(query)}" found nothing.')
         return Results(
-            hits=fused(results.hits for results in found),
+            hits=merge_rankings(results.hits for results in found),
             extras=list(dict.fromkeys(extra for results in found for extra in results.extras)),
             failed={name: reason for results in found for name, reason in results.failed.items()},
             notes=tuple(dict.fromkeys(notes)),
@@ -1751,7 +1770,7 @@ class Searxng:
                 return outcome
         reasons = [f"SearXNG at {instance.name}: {failure}." for instance, failure in outcomes.items()]
         if any(isinstance(failure, Unreachable) for failure in outcomes.values()):
-            reasons.append(START_ONE)
+            reasons.append(NO_INSTANCE_ADVICE)
         raise Failure(" ".join(reasons))
 
 
@@ -1764,20 +1783,20 @@ class Searxng:
 
 @dataclass(frozen=True)
 class Source:
-    """A way to read URLs. `read` takes an errand, and the named groups of the pattern."""
+    """A way to read URLs. `read` takes a task, and the named groups of the pattern."""
 
     name: str
     read: Callable[..., Awaitable[Page]]
-    pattern: str = ".*"  # for the host, the path and the query
-    head_starts: float = 3  # how many it has before the next source starts beside it
-    is_outside: bool = False  # a third party, which learns the URL
+    pattern: str = ".*"  # the URLs that it takes, without their scheme
+    head_starts: float = 3  # it has this many head starts before the next source starts beside it
+    is_outside: bool = False  # whether it is a third party, which learns the URL
 
     def match(self, url: URL) -> Match | None:
         return re.fullmatch(self.pattern, without_login(url).partition("://")[2])
 
 
 @dataclass(frozen=True)
-class Errand:
+class ReadTask:
     """A URL to read, and what a source needs for that."""
 
     url: URL
@@ -1789,16 +1808,16 @@ class Errand:
     converting: set[str] = field(default_factory=set)  # the readers whose download has come and is being converted
 
     async def convert(self, download: Download, converter: Converter | None = None) -> Page:
-        """The one way from bytes to a page."""
+        """Make a page of a download. Every source does so through this method."""
         converter = converter or converter_for(download)
         self.converting.add(download.reader)
-        page = await self.workers.run(partial(converter, download), effort(download, converter))
+        page = await self.workers.run(partial(converter, download), conversion_effort(download, converter))
         self.converting.discard(download.reader)
         return page
 
     async def get(self, url: str, headers: Headers, forbidden: type[Failure] = Unavailable) -> Response:
-        """From a site's API, whose trouble is with us and not with one page. `forbidden` is what its 403 means."""
-        response = await Chain(self.web, url, headers, trusted=True).fetch()
+        """Fetch from a site's API, and rest it if it is in trouble. `forbidden` is the failure that its 403 means."""
+        response = await RedirectChain(self.web, url, headers, trusted=True).fetch()
         status = response.status
         reset = response.headers.get("x-ratelimit-reset", "")
         is_spent = response.headers.get("x-ratelimit-remaining") == "0"
@@ -1814,14 +1833,15 @@ class Errand:
 
 # --- The tiers ---
 
-# The statuses that are about the reader and not the page, and the rest that follows without a Retry-After.
+# The statuses that concern the whole reader, each with its cause and the seconds of rest if no Retry-After comes.
 READER_OUTAGES = {
     401: ("it wants a valid API key", 600),
     402: ("out of credit", 600),
     429: ("out of quota", 600),
     503: ("it is down", 60),
 }
-TARGET_TROUBLE = re.compile(r"^(?:Target URL returned error|.*CAPTCHA).*", re.M)  # the reader still answers 200
+# Jina reports a failing site with such a warning, under a status of 200.
+TARGET_TROUBLE = re.compile(r"^(?:Target URL returned error|.*CAPTCHA).*", re.M)
 
 
 def can_convert(path: str) -> bool:
@@ -1834,18 +1854,18 @@ def can_convert(path: str) -> bool:
 
 
 def outside_page(download: Download) -> Page:
-    """Both readers give a title, a URL and the content. Jina wraps them in `data`."""
+    """Make a page of an outside reader's JSON. Both give a title, a URL and the content; Jina wraps them in `data`."""
     with documented_format(download.reader):
         reply = parse_json(download.text())
         data = reply.get("data") or reply
         if trouble := TARGET_TROUBLE.search(data.get("warning") or ""):
-            raise Failure(clip(plain(trouble[0]), 120))
+            raise Failure(clip(flat_text(trouble[0]), 120))
         if reply.get("success") is False:
-            raise Failure(clip(plain(reply.get("error")), 120))
+            raise Failure(clip(flat_text(reply.get("error")), 120))
         content = data.get("content") or ""
-    title = unescape(plain(data.get("title"))[:500]).removeprefix("Converted Content")
-    date = plain(data.get("publishedTime"))
-    if date.endswith(" GMT"):  # in HTTP's format, it is the Last-Modified header
+    title = unescape(flat_text(data.get("title"))[:500]).removeprefix("Converted Content")
+    date = flat_text(data.get("publishedTime"))
+    if date.endswith(" GMT"):  # a date in HTTP's format is only the Last-Modified header
         date = ""
     url = result_url(data.get("url"))
     if url.startswith("http"):
@@ -1861,31 +1881,31 @@ def reader_failure(response: Response) -> Failure:
     reply = response.json()
     cause = ""
     if isinstance(reply, dict):
-        cause = plain(reply.get("error") or reply.get("message"))
+        cause = flat_text(reply.get("error") or reply.get("message"))
     return Failure(join_filled(", ", response.status_line, clip(cause, 120)))
 
 
-async def ask_reader(errand: Errand, name: str, service: URL, headers: Headers, **options: Json) -> Page:
-    """Both readers mangle a URL that is passed in the path, so it goes in the body."""
+async def ask_reader(task: ReadTask, name: str, service: URL, headers: Headers, **options: Json) -> Page:
+    """Ask an outside reader for a page. The URL goes in the body, as both readers mangle one in the path."""
     headers = {"Accept": "application/json", "Content-Type": "application/json", **headers}
-    body = json.dumps({"url": without_tracking(errand.url), **options}).encode()
-    async with errand.web.turn(name, errand.url):
-        response = await errand.web.send(service, headers, body)
+    body = json.dumps({"url": without_tracking(task.url), **options}).encode()
+    async with task.web.turn(name, task.url):
+        response = await task.web.send(service, headers, body)
     if response.status != 200:
         raise reader_failure(response)
-    download = response.download(str(errand.url), name)
-    return await errand.convert(download, outside_page)
+    download = response.download(str(task.url), name)
+    return await task.convert(download, outside_page)
 
 
-async def read_by_markdown_new(errand: Errand) -> Page:
-    return await ask_reader(errand, "markdown.new", URL(errand.config.markdown_new_url), {}, retain_images=False)
+async def read_by_markdown_new(task: ReadTask) -> Page:
+    return await ask_reader(task, "markdown.new", URL(task.config.markdown_new_url), {}, retain_images=False)
 
 
-async def read_by_jina(errand: Errand) -> Page:
+async def read_by_jina(task: ReadTask) -> Page:
     headers = {"X-Retain-Images": "none", "X-Base": "final", "DNT": "1"}
-    if errand.config.jina_key:
-        headers["Authorization"] = f"Bearer {errand.config.jina_key}"
-    return await ask_reader(errand, "jina", errand.config.jina_url, headers)
+    if task.config.jina_key:
+        headers["Authorization"] = f"Bearer {task.config.jina_key}"
+    return await ask_reader(task, "jina", task.config.jina_url, headers)
 
 
 def site_failure(response: Response, rests: Rests) -> Failure:
@@ -1904,28 +1924,28 @@ def site_failure(response: Response, rests: Rests) -> Failure:
     return Failure(answer)
 
 
-async def read_locally(errand: Errand) -> Page:
-    """Takes Markdown where a site offers it, unless that is doubtful and its HTML can be read."""
+async def read_locally(task: ReadTask) -> Page:
+    """Download and convert a page here. Markdown that the site offers is taken, unless it looks incomplete."""
     html = {"Accept": "text/html;q=0.9, */*;q=0.8"}
     markdown = {"Accept": f"text/markdown, {html['Accept']}"}
-    requests = Chain(errand.web, errand.url, html if errand.full_page or errand.wants else markdown, trusted=False)
-    page = await follow_to_page(requests, errand)
+    requests = RedirectChain(task.web, task.url, html if task.full_page or task.wants else markdown, trusted=False)
+    page = await follow_to_page(requests, task)
     if not (page.doubt and page.is_second_hand):
         return page
     requests.headers = html
     with suppress(Failure):
-        from_html = await follow_to_page(requests, errand)
+        from_html = await follow_to_page(requests, task)
         page = page if from_html.doubt else from_html
     return replace(page, doubt="")
 
 
-async def follow_to_page(requests: Chain, errand: Errand) -> Page:
+async def follow_to_page(requests: RedirectChain, task: ReadTask) -> Page:
     while True:
         response = await requests.fetch()
         if not 200 <= response.status < 300:
-            raise site_failure(response, errand.web.rests)
-        download = response.download(without_login(response.url), "local", full_page=errand.full_page)
-        page = await errand.convert(download)
+            raise site_failure(response, task.web.rests)
+        download = response.download(without_login(response.url), "local", full_page=task.full_page)
+        page = await task.convert(download)
         if not page.refresh:
             return page
         requests.redirect(response, page.refresh)
@@ -1948,7 +1968,7 @@ TIERS = {
 # --- Which URLs may leave ---
 
 HARMLESS_KEYS = word_set("hl lang language locale p page sort tab v version view")
-# Hosts that are being built, tunnels, and the tenants of work tools.
+# Words in the names of hosts that are under construction, tunnels, or tenants of work tools.
 PRIVATE_HOST_WORDS = word_set("""
     admin airtable amplifyapp app asana atlassian auth azurewebsites backoffice beta box clickup confluence corp
     dashboard demo dev devtunnels drive dropbox figma force freshdesk grafana herokuapp internal intranet jenkins jira
@@ -1963,8 +1983,8 @@ PRIVATE_PATH_WORDS = word_set("""
     account activate activation admin administrator auth callback checkout confirm confirmation dashboard draft
     internal invitation invite invoice join login logout magic oauth password preview private receipt reset secret
     session share shared signin sso staging token unsubscribe verification verify webhook""")
-PLACE_WORDS = 3  # a longer segment is a title, in which such a word is only the topic
-DATE = re.compile(r"(?<!\d)(?:19|20)\d\d(?:[-/_]?(?:0\d|1[0-2])(?:[-/_]?[0-3]\d)?)?(?!\d)")
+PLACE_WORDS = 3  # a segment with more words is a title, in which a word like "login" is only the topic
+DATE_IN_URL = re.compile(r"(?<!\d)(?:19|20)\d\d(?:[-/_]?(?:0\d|1[0-2])(?:[-/_]?[0-3]\d)?)?(?!\d)")
 SECRET_SHAPE = re.compile(
     r"""\d(?:\D?\d){5}                                         # six digits, even in groups
       | [a-z][A-Z](?![A-Za-z]{2}) | [A-Z]{2}[a-z](?![a-z/]|$)  # capitals where no word has them
@@ -1973,8 +1993,8 @@ SECRET_SHAPE = re.compile(
     re.X,
 )
 PAGE_SUFFIX = re.compile(r"\.(?:aspx?|html?|jsp|pdf|php)$")
-TOKEN_CHARS = 6  # from here on, a run of letters could be a secret
-SHORTEST_PART = 4  # from here on, segments could be the parts of one
+TOKEN_CHARS = 6  # a run of this many letters could be a secret
+SHORTEST_PART = 4  # segments of this many letters could be the parts of one secret
 # The pairs of letters that English and German words are mostly made of, and those that they sometimes hold.
 COMMON_PAIRS = word_set("""
     ab ac ad ag ai al am an ap ar as at au ba be bl ca ce ch ci ck co ct da de di ea ec ed ee ei el em en ep er es et
@@ -1987,19 +2007,19 @@ OCCASIONAL_PAIRS = word_set("""
     kr ks kt ku ld lf lp ls lt lu lv mb mm ms mu nf nh nk nl nn nu nv ny nz oa ob oe of og oh oi ok oo ov ox ph pi pp
     ps pt pu py qu rb rc rd rf rg rh rk rl rn rp rv rw sk sl sm sn sw sy tc tl tm tp tw tz ua ub uc ud ue uf ug ui uk
     up va vo wh wn wo wr ws xa xc xe xi xp xt ya ye yi yl ym yn yo yp ys yt za ze zi zu""")
-LIKENESS_NEEDED = 3  # which one random word in forty reaches
+LIKENESS_NEEDED = 3  # about one random word in forty reaches this score
 
 
 def word_likeness(word: str) -> int:
-    """A common pair of letters counts for a word, and a rare one twice against it."""
+    """Score a word by its pairs of letters: one point for a common pair, and two points off for a rare one."""
     pairs = [first + second for first, second in pairwise(word.rstrip("0123456789"))]
     common = sum(pair in COMMON_PAIRS for pair in pairs)
     occasional = sum(pair in OCCASIONAL_PAIRS for pair in pairs)
     return common - 2 * (len(pairs) - common - occasional)
 
 
-def is_ordinary(segment: str) -> bool:
-    """Whether each long word reads as one, and all the words together do."""
+def is_ordinary_words(segment: str) -> bool:
+    """Whether each long word in a segment looks like a real word, and all its words together do."""
     words = [word for word in folded(segment).split() if not word.isdigit()]
     if len(segment) >= TOKEN_CHARS and words and sum(map(word_likeness, words)) < LIKENESS_NEEDED:
         return False
@@ -2018,7 +2038,7 @@ def is_private_place(segment: str) -> bool:
 
 
 def reads_as_public(url: URL) -> bool:
-    """Whether a URL is all ordinary words, short numbers and dates. When in doubt it isn't: we read it ourselves."""
+    """Whether a URL holds only ordinary words, short numbers and dates. In doubt the answer is no."""
     url = URL(without_tracking(url))
     host = url.host.rstrip(".")
     if url.port or is_private_host(host) or not HARMLESS_KEYS.issuperset(url.params):
@@ -2029,8 +2049,8 @@ def reads_as_public(url: URL) -> bool:
         return False
     short = "-".join(each for each in segments if SHORTEST_PART <= len(each) < TOKEN_CHARS)
     segments += host.split(".")[:-2]
-    undated = DATE.sub("date", "/".join(segments))
-    return not SECRET_SHAPE.search(undated) and all(map(is_ordinary, [*segments, short]))
+    undated = DATE_IN_URL.sub("date", "/".join(segments))
+    return not SECRET_SHAPE.search(undated) and all(map(is_ordinary_words, [*segments, short]))
 
 
 # --- The race ---
@@ -2038,7 +2058,7 @@ def reads_as_public(url: URL) -> bool:
 PAGING_SECONDS = 3_600  # how long after it has expired a page is still there for the offsets that it gave out
 GATE_ADDRESS = re.compile(r"//(?:accounts?|auth)\.|/(?:log[-_]?[io]n|sign[-_]?in|sso|authwall|consent)(?:[./]|$)", re.I)
 GATE_CHARS = 5_000  # the longest sign-in or consent page
-FOUND_SECONDS = 86_400  # for which a search's URLs are known to be public
+FOUND_SECONDS = 86_400  # a URL that a search returned counts as public for this long
 
 
 class Reader:
@@ -2049,14 +2069,14 @@ class Reader:
         self.web = web
         self.cache = cache
         self.workers = workers
-        self.found = Store(config.clock, 2_000_000)  # characters
+        self.found = ExpiringStore(config.clock, 2_000_000)  # the capacity counts characters
 
     def note_found(self, hits: list[Hit]) -> None:
         for hit in hits:
             self.found.put(address_of(hit.url), True, FOUND_SECONDS, len(hit.url) + 100)
 
-    def errand(self, url: str) -> Errand:
-        return Errand(page_url(url), self.config, self.web, self.workers)
+    def task(self, url: str) -> ReadTask:
+        return ReadTask(page_url(url), self.config, self.web, self.workers)
 
     async def read(self, request: ReadRequest) -> Page:
         """The page for a request, or the full page if only that has the fragment or the exact text."""
@@ -2072,31 +2092,32 @@ class Reader:
         return page
 
     async def with_full_page(self, page: Page, full_page: Page, request: ReadRequest) -> Page:
-        if full_page.doubt or len(full_page.document.text) < len(page.document.text) / 2:  # we were shown less of it
+        # The site showed us less than it showed the reader.
+        if full_page.doubt or len(full_page.document.text) < len(page.document.text) / 2:
             return page
         if not request.needle or await self.workers.view(full_page, partial(lacks_what_is_sought, full_page, request)):
             return replace(page, in_full=full_page)
         return with_warning(full_page, FROM_FULL_PAGE)
 
     async def reading(self, request: ReadRequest) -> Page:
-        errand = replace(self.errand(request.url), full_page=request.full_page)
+        task = replace(self.task(request.url), full_page=request.full_page)
         if request.fragment.startswith("page="):
-            errand = replace(errand, wants="pages")
+            task = replace(task, wants="pages")
         elif (request.section or request.fragment) and not request.full_page:
-            errand = replace(errand, wants="ids")
-        page = await self.cached(errand, request)
-        return page or await self.cache.get(page_key(errand), partial(self.race, errand, request), Page.memory)
+            task = replace(task, wants="ids")
+        page = await self.cached(task, request)
+        return page or await self.cache.get(page_key(task), partial(self.race, task, request), Page.memory)
 
-    async def cached(self, errand: Errand, request: ReadRequest) -> Page | None:
-        """The reading that gave out the offset, even if it has expired, or else any that will do for the view."""
-        keys = [(errand.url, errand.full_page, wants) for wants in (errand.wants, "", "ids")]
+    async def cached(self, task: ReadTask, request: ReadRequest) -> Page | None:
+        """The cached page that gave out the offset, even if it has expired, or else any that will do for the view."""
+        keys = [(task.url, task.full_page, wants) for wants in (task.wants, "", "ids")]
         for key in keys:
             page: Page | None = self.cache.store.get(key, grace_seconds=PAGING_SECONDS)
             if page and request.offset and request.offset in page.given_offsets:
                 return page
         fresh: Iterable[Page] = filter(None, map(self.cache.store.get, keys))
         for page in fresh:
-            if not errand.wants or (errand.wants == "ids" and not page.is_second_hand):
+            if not task.wants or (task.wants == "ids" and not page.is_second_hand):
                 return page
             if await self.workers.in_thread(has_place, page.document, request):
                 return page
@@ -2111,52 +2132,55 @@ class Reader:
         is_ours = any(in_networks(each, self.config.allowed_networks) for each in addresses)
         return "" if addresses and all(map(is_public, addresses)) and not is_ours else "its host has no public address"
 
-    async def tiers_for(self, errand: Errand) -> tuple[list[Source], str]:
+    async def tiers_for(self, task: ReadTask) -> tuple[list[Source], str]:
         """The tiers to try, and a note if the URL is withheld from some."""
         tiers = [TIERS[name] for name in self.config.readers]
-        is_unconverted = errand.full_page or TEXT_PATH.search(errand.url.path)
+        is_unconverted = task.full_page or TEXT_PATH.search(task.url.path)
         if tiers == [LOCAL] or (LOCAL in tiers and is_unconverted):
             return [LOCAL], ""
-        reason = "full_page is read locally" if errand.full_page else await self.why_withheld(errand.url)
+        reason = "full_page is read locally" if task.full_page else await self.why_withheld(task.url)
         note = f"the URL was withheld from the outside readers, as {reason}"
         if reason and LOCAL in tiers:
             return [LOCAL], note
         if reason:
             return [], f"{note}, and SEARXNG_MCP_READERS leaves out the local one"
-        if LOCAL in tiers and (errand.wants or can_convert(errand.url.path)):
+        if LOCAL in tiers and (task.wants or can_convert(task.url.path)):
             return [replace(LOCAL, head_starts=3), *(tier for tier in tiers if tier.is_outside)], ""
         return tiers, ""
 
-    async def ask(self, source: Source, errand: Errand) -> Page:
-        """The one place where a source is asked, and where it is left alone if it needs a rest."""
+    async def ask(self, source: Source, task: ReadTask) -> Page:
+        """Ask one source, unless it is resting. A source that is unavailable begins a rest."""
         rests = self.web.rests
         rests.require_none(source.name)
-        match = source.match(errand.url)
+        match = source.match(task.url)
         try:
-            return require_arrival(errand.url, await source.read(errand, **match.groupdict() if match else {}))
+            return require_arrival(task.url, await source.read(task, **match.groupdict() if match else {}))
         except Unavailable as failure:
             rests.begin(source.name, failure)
             if isinstance(failure, Banned):
-                rests.begin(errand.url.netloc.decode(), failure)
+                rests.begin(task.url.netloc.decode(), failure)
             raise
 
-    async def race(self, errand: Errand, request: ReadRequest) -> Page:
-        """The first good page wins. After a doubtful one, which is the last resort, the local reader looks next."""
-        main: Page | None = self.cache.store.get((errand.url, False, ""))
-        if errand.full_page and main and main.html:
-            return await errand.convert(replace(main.html, full_page=True))
+    async def race(self, task: ReadTask, request: ReadRequest) -> Page:
+        """Try the sources until one gives a good page.
+
+        A doubted page is a last resort, and the local reader goes next.
+        """
+        main: Page | None = self.cache.store.get((task.url, False, ""))
+        if task.full_page and main and main.html:
+            return await task.convert(replace(main.html, full_page=True))
         limit = min(self.config.read_timeout_seconds, MAX_CALL_SECONDS - 3)
         head_start = min(self.config.head_start_seconds, limit / 6)
         end = anyio.current_time() + limit
         with deadline(limit, "to the lookup of its host's name "):
-            tiers, withheld = await self.tiers_for(errand)
-        sites = [site for site in SITES if site.match(errand.url)]
-        waiting = [site for site in sites if not errand.full_page or site.name == GITHUB_FILES.name] + tiers
+            tiers, withheld = await self.tiers_for(task)
+        sites = [site for site in SITES if site.match(task.url)]
+        waiting = [site for site in sites if not task.full_page or site.name == GITHUB_FILES.name] + tiers
         doubted: list[Page] = []
 
         async def attempt(source: Source) -> Page:
-            ask = partial(self.ask, source, errand)
-            if source.read is read_locally:  # its silence is that of one site
+            ask = partial(self.ask, source, task)
+            if source.read is read_locally:  # the local reader's silence is one site's fault
                 page = await ask()
             else:
                 page = await self.web.silences.watch(source.name, source.head_starts * head_start, ask)
@@ -2173,20 +2197,20 @@ class Reader:
             return self.web.silences.head_start(source.name, source.head_starts * head_start)
 
         outcomes = await first_to_succeed(waiting, attempt, wanted=1, patience=patience, end=end)
-        return verdict(errand, outcomes, doubted, withheld, limit)
+        return race_result(task, outcomes, doubted, withheld, limit)
 
 
 def address_of(url: str) -> str:
-    """The same for a URL as a search gave it and as it is asked for."""
+    """A form of a URL that is the same as a search gave it and as a model asks for it."""
     return unquote(url.partition("#")[0]).rstrip("/")
 
 
-def page_key(errand: Errand) -> Hashable:
-    return errand.url, errand.full_page, errand.wants
+def page_key(task: ReadTask) -> Hashable:
+    return task.url, task.full_page, task.wants
 
 
 def require_arrival(asked: URL, page: Page) -> Page:
-    """Refuse a short page at the end of a redirect, if its address is a gate's or holds the way back to the page."""
+    """Refuse a short page after a redirect, if its address is a sign-in page's or holds the way back to our URL."""
     address, _, query = page.url.partition("?")
     is_gate = GATE_ADDRESS.search(address) and not GATE_ADDRESS.search(str(asked))
     leads_back = asked.path in unquote(query) and asked.path not in unquote(address)
@@ -2196,7 +2220,7 @@ def require_arrival(asked: URL, page: Page) -> Page:
 
 
 def may_be_shell(page: Page, request: ReadRequest, doubted: list[Page]) -> bool:
-    """Whether scripts may fill a page in: it is tiny where a reader saw more, or short without what is asked for."""
+    """Whether a page may need scripts: it is tiny where a reader saw more, or is short and lacks the section."""
     size = len(page.document.text)
     if doubted:
         return size < SHELL_CHARS
@@ -2204,8 +2228,8 @@ def may_be_shell(page: Page, request: ReadRequest, doubted: list[Page]) -> bool:
     return size < SHORT_PAGE_CHARS and not is_elsewhere and not has_place(page.document, request)
 
 
-def verdict(
-    errand: Errand, outcomes: dict[Source, Page | Failure], doubted: list[Page], withheld: str, limit: float
+def race_result(
+    task: ReadTask, outcomes: dict[Source, Page | Failure], doubted: list[Page], withheld: str, limit: float
 ) -> Page:
     """The winner, or else the best doubted page, or else an error with each source's reason."""
     for page in successes(outcomes).values():
@@ -2216,15 +2240,13 @@ def verdict(
         if not isinstance(outcome, Unfinished):
             reasons[source.name] = str(outcome)
         elif not is_settled:  # otherwise it was stopped because another had settled the matter
-            lateness = (
-                "it answered, but our conversion was not done" if source.name in errand.converting else "no answer"
-            )
+            lateness = "it answered, but our conversion was not done" if source.name in task.converting else "no answer"
             reasons[source.name] = f"{lateness} within {limit:g} s (SEARXNG_MCP_READ_TIMEOUT_SECONDS)"
     readable = [page for page in doubted if not RAW_BYTES.match(page.document.text)]
     if is_settled or not readable:
         raise Failure(join_filled("; ", pairs_text(reasons.items()), withheld))
     page = max(readable, key=lambda each: len(each.document.text))
-    if not page.doubt:  # it is the site's own
+    if not page.doubt:  # it is the site's own page, and only short
         return page
     warning = f"This may not be the real page, as {page.doubt}."
     if "local" in reasons and page.reader != "local":
@@ -2238,18 +2260,18 @@ def verdict(
 # Fits a search's results, or a batch of pages, into max_chars.
 # ---------------------------------------------------------------------------------------------------------------------
 
-HIT_CHARS = 400  # of a plain result, which its snippet is cut to fit
-LISTING_SHARE = 0.4  # of a reply with passages, which say more than snippets
+HIT_CHARS = 400  # a result's snippet is cut so that the whole result has about this size
+LISTING_SHARE = 0.4  # the list of hits gets this share of a reply with passages, which say more than snippets
 NO_PASSAGE = "; no passage to show"
 OPENING_CHARS = 600
-CHARS_PER_URL = 400  # the least that shows a header and some text
+CHARS_PER_URL = 400  # the least room that shows a header and some text
 EXTRA_LABELS = {"answers": "Answer", "infoboxes": "Infobox", "corrections": "Did you mean", "suggestions": "Related"}
 
 
 @dataclass(frozen=True)
 class Reply:
     text: str
-    pages: Collection[Page] = ()  # those that it shows
+    pages: Collection[Page] = ()  # the pages that the reply shows
     is_json: bool = False
 
 
@@ -2278,13 +2300,13 @@ class MarkdownFormat:
         engines = clip(", ".join(hit.engines), 40)
         score = "" if hit.score is None else f"score {hit.score:g}"
         facts = join_filled("; ", date, engines, score)
-        title = f"{position}. {literal(hit.title) or '(no title)'}"
+        title = f"{position}. {escape_line(hit.title) or '(no title)'}"
         room = max(80, HIT_CHARS - len(title + hit.url + facts))
-        snippet = literal(clip(hit.snippet, room))
+        snippet = escape_line(clip(hit.snippet, room))
         lines = [
             title,
             hit.url,
-            re.sub(r"^\[", r"\\[", snippet),  # or it could pass for a note
+            re.sub(r"^\[", r"\\[", snippet),  # an unescaped bracket could pass for one of our notes
             code and fenced(code),
             facts and f"({escape_inline(facts)})",
             "; ".join(starmap(detail_text, details.items())),
@@ -2302,7 +2324,7 @@ class MarkdownFormat:
 
 class JsonFormat(MarkdownFormat):
     def __init__(self) -> None:
-        self.frame = "{}"  # a string is frame enough
+        self.frame = "{}"  # a JSON string needs no frame
 
     def size(self, text: str) -> int:
         return len(to_json(text)) - 2
@@ -2352,7 +2374,7 @@ class Listing:
 
     request: SearchRequest
     results: Results
-    outcomes: Mapping[int, Page | Failure]  # of the hits that were to be read, by their index
+    outcomes: Mapping[int, Page | Failure]  # the reads, by the index of their hit
     form: MarkdownFormat
 
     @cached_property
@@ -2377,7 +2399,7 @@ class Listing:
             notes.append(f"Engines that failed: {self.results.failures()}.")
         share = self.request.max_chars // 4
         clipped = [clip(note, share * 4 // 5) for note in notes]
-        return fitting(clipped, share, self.form.size)
+        return first_that_fit(clipped, share, self.form.size)
 
     def extras(self) -> dict[str, list[str]]:
         def size(extra: Extra) -> int:
@@ -2386,12 +2408,15 @@ class Listing:
         share = self.request.max_chars // 4
         clipped = [replace(extra, text=clip(extra.text, share // 2)) for extra in self.results.extras]
         extras = defaultdict(list)
-        for extra in fitting(clipped, share, size):
+        for extra in first_that_fit(clipped, share, size):
             extras[extra.kind].append(extra.text)
         return extras
 
     def hit(self, at: int, snippet_chars: int, passages: str = NO_PASSAGE) -> str:
-        """The default stands in for the passages, so that both their frame and their absence are measured."""
+        """Write one hit.
+
+        By default a placeholder stands for its passages, so that the room for their frame is measured.
+        """
         hit = self.results.hits[at]
         details = dict(hit.details)
         outcome = self.outcomes.get(at)
@@ -2408,9 +2433,12 @@ class Listing:
         return self.form.hit(at + 1, hit)
 
     def passages(self, budget: int) -> dict[Document, str]:
-        """The passages of all the pages compete, and the queries take turns. If none matches, each page's start."""
+        """The text for each page.
+
+        All passages compete, and the queries take turns. With no match, the pages' starts.
+        """
         passages = passages_in(self.scopes)
-        turns = zip_longest(*(rank(query, passages) for query in self.queries))
+        turns = zip_longest(*(rank_passages(query, passages) for query in self.queries))
         ranked = list(filter(None, chain(*turns))) or [scope.cut(OPENING_CHARS) for scope in self.scopes]
         top_hit = self.scopes[0]
         if len(top_hit.shown()) <= min(SHORT_HIT_CHARS, budget // 2):
@@ -2422,17 +2450,18 @@ class Listing:
             texts[document] = show_passages(parts)
             if document is ranked[0].document:
                 room = budget - self.form.size(show_passages(chosen))
-                texts[document] += other_sections(document.whole(), parts, room // 2)  # JSON may double its size
+                # Escapes in JSON may double the list's size.
+                texts[document] += other_sections(document.whole(), parts, room // 2)
         return texts
 
     def hits(self, wanted: int, needed: int, budget: int) -> list[str]:
-        """Where pages were read, the list takes only its share, but enough to reach the last of them."""
+        """Write the hits that fit. Beside passages the list takes only its share, but it reaches the last page read."""
         pages = successes(self.outcomes)
         share = int(budget * LISTING_SHARE) if pages else budget
         snippet_chars = share // needed // 4
         hits = [self.hit(at, snippet_chars) for at in range(wanted)]
         share = max(share, sum(map(spaced_size, hits[:needed])))
-        hits = fitting(hits, min(share, budget), spaced_size)
+        hits = first_that_fit(hits, min(share, budget), spaced_size)
         budget -= sum(map(spaced_size, hits))
         passages = self.passages(budget) if pages else {}
         for at, page in pages.items():
@@ -2442,7 +2471,7 @@ class Listing:
 
     def text(self, remarks: list[str]) -> str:
         request = self.request
-        needed = max(successes(self.outcomes), default=0) + 1  # the hits down to the last that was read
+        needed = max(successes(self.outcomes), default=0) + 1  # the list must reach the last hit that was read
         wanted = max(request.max_results, needed)
         wanted = min(wanted, len(self.results.hits))
         paging = partial(paging_note, wanted=wanted, results=self.results, page=request.page)
@@ -2505,7 +2534,7 @@ async def answer_call(app: App, name: str, given: Arguments, context: Any) -> Re
             await anyio.sleep(HEARTBEAT_SECONDS)
             await progress("Still working")
 
-    async def stop_on_hang_up() -> None:  # without a session, that is the only way to cancel
+    async def stop_on_hang_up() -> None:  # without a session, a client cancels by hanging up
         while (await context.request.receive())["type"] != "http.disconnect":
             pass
         group.cancel_scope.cancel()
@@ -2585,7 +2614,7 @@ def host_name(authority: str) -> str:
     return re.sub(r"^\w+://|:(?:\d+|\*)$", "", authority.lower()).strip("[]")
 
 
-def refusal(http: HttpConfig, headers: Headers) -> tuple[int, str] | None:
+def access_refusal(http: HttpConfig, headers: Headers) -> tuple[int, str] | None:
     """Why a request may not reach /mcp. The Host and Origin checks keep web pages from using a local server."""
     is_local = is_loopback(http.host)
     host = host_name(headers.get("host", ""))
@@ -2612,7 +2641,8 @@ def create_http_app(server: Server[App], http: HttpConfig) -> ASGIApp:
     inner = server.streamable_http_app(
         stateless_http=not http.sessions,
         json_response=not http.sessions,
-        transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),  # refusal() does it
+        # Access_refusal() checks Host and Origin.
+        transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
     )
 
     def handler(scope: Scope) -> ASGIApp:
@@ -2620,7 +2650,7 @@ def create_http_app(server: Server[App], http: HttpConfig) -> ASGIApp:
             return inner
         if scope["path"] == "/health":
             return JSONResponse({"status": "ok"})
-        if refused := refusal(http, datastructures.Headers(scope=scope)):
+        if refused := access_refusal(http, datastructures.Headers(scope=scope)):
             status, advice = refused
             return JSONResponse({"error": advice}, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
         if scope["path"] == "/mcp" and not http.sessions and scope["method"] != "POST":
@@ -2644,7 +2674,7 @@ def serve_http(server: Server[App], http: HttpConfig) -> None:
 
     class DrainingServer(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            """uvicorn misses a connection that is accepted just as it stops listening, and goes on serving it."""
+            """Stop listening a moment early. uvicorn would go on serving a connection that is accepted as it stops."""
             for each in self.servers:
                 each.close()
             await asyncio.sleep(0.1)
@@ -2700,20 +2730,20 @@ async def check_instance(app: App, instance: Instance) -> str:
 
 
 async def check_reader(app: App, source: Source, url: str | None) -> str:
-    """With only the local reader and no URL, nothing is fetched: that setting asks for no outside traffic."""
+    """Try one reader. With only the local reader and no URL nothing is fetched, as that setting asks for privacy."""
     extras = ""
     if source is LOCAL:
         extras += "; PDF is on" if can_convert(".pdf") else "; for PDF, add `--with pypdfium2`"
         extras += "; documents are on" if can_convert(".docx") else "; for documents, add `--with firecrawl-anydoc`"
     if not url and app.config.readers == ("local",):
         return f"Reader local: ready, and `check URL` tries a page{extras}"
-    errand = app.reader.errand(url or CHECK_URL)
-    tiers, _ = await app.reader.tiers_for(errand)
+    task = app.reader.task(url or CHECK_URL)
+    tiers, _ = await app.reader.tiers_for(task)
     if url and source.name not in [tier.name for tier in tiers]:
         return f"Reader {source.name}: not asked, as this URL is only read locally"
     try:
         with deadline(app.config.read_timeout_seconds):
-            page = await app.reader.ask(source, errand)
+            page = await app.reader.ask(source, task)
     except Failure as failure:
         raise Failure(f"Reader {source.name}: {failure}. Mend that, or take it out of SEARXNG_MCP_READERS.") from None
     return f"Reader {source.name}: {len(page.document.text):,} characters from {page.url}{extras}"
@@ -2731,7 +2761,7 @@ async def run_check(app: App, url: str | None) -> int:
 async def run_command(config: Config, command: str, given: Arguments) -> int:
     async with aclosing(App(config)) as app:
         if command != "read" and (start := app.searxng.prepare()):
-            await start.task  # for as long as it takes, as no client will give up
+            await start.task  # a command waits for as long as the start takes
         if command == "check":
             return await run_check(app, given["url"])
         if command == "search":
@@ -2807,14 +2837,14 @@ def run_program(given: Arguments, environ: dict[str, str]) -> int:
             environ[name] = value
     config = read_settings(Config, environ)
     if given.pop("embedded", False):
-        own = () if config.instances is Config.instances else config.instances  # the default was not asked for
+        own = () if config.instances is Config.instances else config.instances  # the default address was not asked for
         config = replace(config, instances=tuple(dict.fromkeys([*own, EMBEDDED])))
     if command := given.pop("command"):
         return asyncio.run(run_command(config, command, given))
     if config.transport == "http":
         serve_http(create_server(config), read_settings(HttpConfig, environ))
     else:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # or the SDK would wait for stdin to close
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # otherwise the SDK would wait for stdin to close
         asyncio.run(serve_stdio(create_server(config)))
     return 0
 
@@ -2851,7 +2881,7 @@ def main() -> None:
 # GitHub, Stack Exchange, Wikipedia and arXiv, each read through its own API.
 # ---------------------------------------------------------------------------------------------------------------------
 
-MAX_API_PAGES = 5  # of 100 comments or answers
+MAX_API_PAGES = 5  # a page holds 100 comments or answers
 
 
 @dataclass(frozen=True)
@@ -2875,7 +2905,7 @@ class Thread:
         for post in self.posts:
             anchors |= dict.fromkeys(post.anchors.split(), markdown.tell())
             body = convert_html(post.body, self.url, full_page=True).markdown if self.is_html else post.body
-            markdown.write(join_filled("\n\n", post.head, nested(body)) + "\n\n")
+            markdown.write(join_filled("\n\n", post.head, as_nested_post(body)) + "\n\n")
         return Page(self.url, self.reader, Document(markdown.getvalue(), anchors=anchors), self.facts)
 
     async def convert(self, workers: Workers) -> Page:
@@ -2890,15 +2920,15 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 def github_author(item: Json) -> tuple[str, str]:
     user = item.get("user") or {"login": "a deleted user"}
     date = item.get("created_at") or item.get("submitted_at")
-    return plain(user["login"]), plain(date)
+    return flat_text(user["login"]), flat_text(date)
 
 
 def reviewed_lines(comment: Json) -> str:
     """Where a comment on a diff stands. The first of a thread shows the lines that it is about."""
     if not comment.get("path"):
         return ""
-    line = plain(comment.get("line"))
-    place = join_filled(" line ", literal(comment["path"]), line)
+    line = flat_text(comment.get("line"))
+    place = join_filled(" line ", escape_line(comment["path"]), line)
     hunk = comment.get("diff_hunk")
     if not hunk or comment.get("in_reply_to_id"):
         return f", on {place}"
@@ -2908,21 +2938,21 @@ def reviewed_lines(comment: Json) -> str:
 
 def github_comment(comment: Json) -> Post:
     name, date = github_author(comment)
-    about = f"by {literal(name)}, {short_date(date)}"
+    about = f"by {escape_line(name)}, {short_date(date)}"
     head = f"## Comment {about}"
-    if state := plain(comment.get("state")):
+    if state := flat_text(comment.get("state")):
         head = f"## Review {about} ({state.lower().replace('_', ' ')})"
-    _, _, anchor = plain(comment.get("html_url")).partition("#")
+    _, _, anchor = flat_text(comment.get("html_url")).partition("#")
     return Post(anchor, head + reviewed_lines(comment), comment.get("body") or "")
 
 
 def says_something(comment: Json) -> bool:
-    """A review with neither text nor verdict is the shell around its line comments."""
+    """Whether a comment has text or a verdict. A review with neither is only the wrapper of its line comments."""
     return bool(comment.get("body")) or comment.get("state") in ("APPROVED", "CHANGES_REQUESTED", "DISMISSED")
 
 
 def github_status(issue: Json) -> str:
-    state = plain([issue["state"], issue.get("state_reason")])
+    state = flat_text([issue["state"], issue.get("state_reason")])
     if "pull_request" not in issue:
         return f"Issue, {state}"
     return "Pull request, merged" if issue["pull_request"].get("merged_at") else f"Pull request, {state}"
@@ -2930,12 +2960,12 @@ def github_status(issue: Json) -> str:
 
 def github_thread(issue: Json, comments: list[Json], *, is_cut: bool) -> Thread:
     name, date = github_author(issue)
-    facts = Facts(plain(issue["title"]), name, short_date(date))
+    facts = Facts(flat_text(issue["title"]), name, short_date(date))
     about = f"{github_status(issue)}; by {name}"
     if labels := issue.get("labels"):
         names = [each["name"] if isinstance(each, dict) else each for each in labels]
-        about += f"; labels: {plain(names)}"
-    head = f"# {literal(facts.title)}\n\n{literal(about)}"
+        about += f"; labels: {flat_text(names)}"
+    head = f"# {escape_line(facts.title)}\n\n{escape_line(about)}"
     if is_cut:
         head += f"\n\n[This thread is cut: only the first {MAX_API_PAGES * 100} comments of each kind are here.]"
     comments.sort(key=lambda comment: github_author(comment)[1])
@@ -2945,16 +2975,16 @@ def github_thread(issue: Json, comments: list[Json], *, is_cut: bool) -> Thread:
     return Thread(issue["html_url"], "github", facts, [opening, *replies])
 
 
-async def ask_github(errand: Errand, path: str, media_type: str = "github+json") -> Response:
+async def ask_github(task: ReadTask, path: str, media_type: str = "github+json") -> Response:
     headers = {"Accept": f"application/vnd.{media_type}", "X-GitHub-Api-Version": "2022-11-28"}
-    if errand.config.github_token:
-        headers["Authorization"] = f"Bearer {errand.config.github_token}"
-    url = f"{errand.config.github_api_url}/repos/{path}"
-    return await errand.get(url, headers, forbidden=Failure)  # its 403 is about one repository
+    if task.config.github_token:
+        headers["Authorization"] = f"Bearer {task.config.github_token}"
+    url = f"{task.config.github_api_url}/repos/{path}"
+    return await task.get(url, headers, forbidden=Failure)  # GitHub's 403 is about one repository
 
 
-async def read_github_issue(errand: Errand, repository: str, issue_id: str) -> Page:
-    issue = require_ok(await ask_github(errand, f"{repository}/issues/{issue_id}")).json()
+async def read_github_issue(task: ReadTask, repository: str, issue_id: str) -> Page:
+    issue = require_ok(await ask_github(task, f"{repository}/issues/{issue_id}")).json()
     comments = []
     is_cut = False
     with documented_format("GitHub"):
@@ -2963,57 +2993,57 @@ async def read_github_issue(errand: Errand, repository: str, issue_id: str) -> P
             lists += [f"pulls/{issue_id}/reviews", f"pulls/{issue_id}/comments"]
         for path in lists:
             for page in range(1, MAX_API_PAGES + 1):
-                response = require_ok(await ask_github(errand, f"{repository}/{path}?per_page=100&page={page}"))
+                response = require_ok(await ask_github(task, f"{repository}/{path}?per_page=100&page={page}"))
                 comments += response.json()
                 if 'rel="next"' not in response.headers.get("link", ""):
                     break
             else:
                 is_cut = True
         thread = github_thread(issue, comments, is_cut=is_cut)
-    return await thread.convert(errand.workers)
+    return await thread.convert(task.workers)
 
 
 def readme_page(download: Download) -> Page:
     def locate(target: str) -> str:
-        from_root = re.sub(r"^/(?!/)", "", target)  # of the repository, not of the site
-        return absolute(f"{download.url}/blob/HEAD/", from_root)
+        from_root = re.sub(r"^/(?!/)", "", target)  # a leading slash means the repository's root, not the site's
+        return absolute_url(f"{download.url}/blob/HEAD/", from_root)
 
-    markdown = with_absolute_links(cleaned(download.text()), locate)
+    markdown = with_absolute_links(without_unseen_characters(download.text()), locate)
     repository = download.url.removeprefix("https://github.com/")
-    return require_content(download.page(anchored(markdown), Facts(repository)))
+    return require_content(download.page(document_with_anchors(markdown), Facts(repository)))
 
 
-async def read_github_readme(errand: Errand, repository: str) -> Page:
-    response = require_ok(await ask_github(errand, f"{repository}/readme", "github.raw+json"))
-    return await errand.convert(response.download(f"https://github.com/{repository}", "github"), readme_page)
+async def read_github_readme(task: ReadTask, repository: str) -> Page:
+    response = require_ok(await ask_github(task, f"{repository}/readme", "github.raw+json"))
+    return await task.convert(response.download(f"https://github.com/{repository}", "github"), readme_page)
 
 
-async def private_github_file(errand: Errand, repository: str, path: str) -> Response | None:
-    """The path begins with a branch, whose name may hold slashes too."""
+async def private_github_file(task: ReadTask, repository: str, path: str) -> Response | None:
+    """Get a file through the API. The path begins with a branch that may hold slashes, so each split is tried."""
     for slash in islice(re.finditer("/", path), 3):
         branch = quote(unquote(path[: slash.start()]))
         contents = f"{repository}/contents/{path[slash.end() :]}?ref={branch}"
-        with suppress(Unavailable):  # the API's trouble must not rest the host of public files
-            response = await ask_github(errand, contents, "github.raw+json")
+        with suppress(Unavailable):  # trouble with the API must not stop reads of public files
+            response = await ask_github(task, contents, "github.raw+json")
             if response.status != 404:
                 return response
     return None
 
 
-async def read_github_file(errand: Errand, repository: str, path: str) -> Page:
-    config = errand.config
+async def read_github_file(task: ReadTask, repository: str, path: str) -> Page:
+    config = task.config
     file = f"{repository}/{path}"
-    response = await errand.get(f"{config.github_raw_url}/{file}", {}, forbidden=Failure)
+    response = await task.get(f"{config.github_raw_url}/{file}", {}, forbidden=Failure)
     if response.status == 404 and config.github_token:
-        response = await private_github_file(errand, repository, path) or response
+        response = await private_github_file(task, repository, path) or response
     if response.body.startswith(LFS_POINTER):
-        response = await errand.get(f"{config.github_media_url}/{file}", {}, forbidden=Failure)
+        response = await task.get(f"{config.github_media_url}/{file}", {}, forbidden=Failure)
         if response.status != 200:
             raise Conclusive(f"the file is in Git LFS, which answered {response.status_line}; clone the repository")
     url = f"https://github.com/{repository}/blob/{path}"
     body = require_ok(response).body
-    download = Download(url, "github", "text/plain", body, errand.full_page)
-    return await errand.convert(download)
+    download = Download(url, "github", "text/plain", body, task.full_page)
+    return await task.convert(download)
 
 
 # --- Stack Exchange ---
@@ -3028,20 +3058,20 @@ def post_author(post: Json) -> tuple[str, str]:
 
 def answer_post(answer: Json, site: str, linked: str | None) -> Post:
     name, date = post_author(answer)
-    answer_id = plain(answer["answer_id"])
+    answer_id = flat_text(answer["answer_id"])
     kind = "Accepted answer" if answer.get("is_accepted") else "Answer"
     marks = join_filled(", ", f"score {answer['score']}", "the linked answer" if answer_id == linked else "")
-    head = f"## {kind} by {literal(name)} ({marks})\n\n"
+    head = f"## {kind} by {escape_line(name)} ({marks})\n\n"
     head += f"{date}, https://{site}/a/{answer_id}"
     return Post(f"{answer_id} answer-{answer_id}", head, answer["body"])
 
 
 def question_thread(question: Json, answers: list[Post], *, is_cut: bool) -> Thread:
     facts = Facts(unescape(question["title"]), *post_author(question))
-    tags = f"tags: {plain(question.get('tags'))}"
-    licence = plain(question.get("content_license"))
+    tags = f"tags: {flat_text(question.get('tags'))}"
+    licence = flat_text(question.get("content_license"))
     about = join_filled("; ", f"Score {question['score']}", tags, licence)
-    head = f"# {literal(facts.title)}\n\n{literal(about)}"
+    head = f"# {escape_line(facts.title)}\n\n{escape_line(about)}"
     posts = [Post("question", head, question["body"]), *answers]
     if is_cut:
         posts.append(Post("", f"[Cut: only the {len(answers)} answers with the most votes are here.]"))
@@ -3050,30 +3080,30 @@ def question_thread(question: Json, answers: list[Post], *, is_cut: bool) -> Thr
     return Thread(question["link"], "stackexchange", facts, posts, is_html=True)
 
 
-async def ask_stack_exchange(errand: Errand, path: str, site: str, options: str = "") -> Json:
+async def ask_stack_exchange(task: ReadTask, path: str, site: str, options: str = "") -> Json:
     query = f"site={site}&filter=withbody{options}"
-    url = f"{errand.config.stack_exchange_url}/{path}?{query}"
-    response = await errand.get(url, {})
-    if response.status != 400:  # which its own errors come under
+    url = f"{task.config.stack_exchange_url}/{path}?{query}"
+    response = await task.get(url, {})
+    if response.status != 400:  # the API's own errors all have the status 400
         require_ok(response)
     reply = response.json()
     if reply.get("error_id", 400) != 400:  # 400 is a bad id or site; throttling is 502
         wait = re.search(r"available in (\d+) seconds", reply.get("error_message", ""))
-        raise Unavailable(plain(reply.get("error_name")), int(wait[1]) if wait else 60)
+        raise Unavailable(flat_text(reply.get("error_name")), int(wait[1]) if wait else 60)
     pause = 3600 if reply.get("quota_remaining") == 0 else reply.get("backoff")
     if pause:
-        errand.web.rests.begin("stackexchange", Unavailable("it asked for a pause", pause))
+        task.web.rests.begin("stackexchange", Unavailable("it asked for a pause", pause))
     if not reply.get("items") and not options:
         raise Failure("no such post; it may have been deleted")
     return reply
 
 
-async def answers_to(errand: Errand, site: str, question_id: str) -> tuple[list[Json], bool]:
-    """The accepted one first and then by votes, and whether there are more."""
+async def answers_to(task: ReadTask, site: str, question_id: str) -> tuple[list[Json], bool]:
+    """A question's answers, the accepted one first and then by votes, and whether there are more."""
     answers = []
     for page in range(1, MAX_API_PAGES + 1):
         options = f"&sort=votes&order=desc&pagesize=100&page={page}"
-        reply = await ask_stack_exchange(errand, f"questions/{question_id}/answers", site, options)
+        reply = await ask_stack_exchange(task, f"questions/{question_id}/answers", site, options)
         answers += reply["items"]
         if not reply.get("has_more") or reply.get("backoff"):
             break
@@ -3081,9 +3111,9 @@ async def answers_to(errand: Errand, site: str, question_id: str) -> tuple[list[
     return answers, bool(reply.get("has_more"))
 
 
-async def read_question(errand: Errand, site: str, answer_id: str | None, question_id: str = "") -> Page:
+async def read_question(task: ReadTask, site: str, answer_id: str | None, question_id: str = "") -> Page:
     async def item_at(path: str) -> Json:
-        reply = await ask_stack_exchange(errand, path, site)
+        reply = await ask_stack_exchange(task, path, site)
         return reply["items"][0]
 
     answers: list[Json] = []
@@ -3094,10 +3124,10 @@ async def read_question(errand: Errand, site: str, answer_id: str | None, questi
             question_id = answer["question_id"]
         question = await item_at(f"questions/{question_id}")
         if question.get("answer_count", 1):
-            answers, is_cut = await answers_to(errand, site, question_id)
+            answers, is_cut = await answers_to(task, site, question_id)
         posts = [answer_post(answer, site, answer_id) for answer in answers]
         thread = question_thread(question, posts, is_cut=is_cut)
-    return await thread.convert(errand.workers)
+    return await thread.convert(task.workers)
 
 
 # --- Wikipedia and arXiv ---
@@ -3112,18 +3142,18 @@ def article_page(download: Download) -> Page:
     page = require_content(download.page(document_of(article), Facts(article.facts.title), html=download))
     if not article.facts.title:
         return page
-    title = quote(article.facts.title.replace(" ", "_"), safe="/:(),")  # after any redirect
-    return replace(page, url=absolute(download.url, f"/wiki/{title}"))
+    title = quote(article.facts.title.replace(" ", "_"), safe="/:(),")  # the title names the article after any redirect
+    return replace(page, url=absolute_url(download.url, f"/wiki/{title}"))
 
 
-async def read_wikipedia(errand: Errand, language: str, variant: str | None, title: str) -> Page:
-    base = errand.config.wikipedia_url.format(language=language)
+async def read_wikipedia(task: ReadTask, language: str, variant: str | None, title: str) -> Page:
+    base = task.config.wikipedia_url.format(language=language)
     address = f"{base}/w/rest.php/v1/page/{quote(unquote(title), safe='')}/html"
-    response = await errand.get(address, {"Accept-Language": variant or "*"})
+    response = await task.get(address, {"Accept-Language": variant or "*"})
     if response.status == 404:
         raise Conclusive("there is no article with this title (HTTP 404); search for it")
     download = require_ok(response).download(f"https://{language}.wikipedia.org/wiki/{title}", "wikipedia")
-    return await errand.convert(download, article_page)
+    return await task.convert(download, article_page)
 
 
 def abstract_page(download: Download) -> Page:
@@ -3137,10 +3167,10 @@ def abstract_page(download: Download) -> Page:
     facts = Facts(cited("title"), cited("author"), short_date(cited("date")))
     links = f"- Full text: {download.url.replace('/abs/', '/pdf/')}"
     if cited("doi"):
-        links += f"\n- DOI: {literal(cited('doi'))}"
+        links += f"\n- DOI: {escape_line(cited('doi'))}"
     if root.xpath("//a[@id='latexml-download-link']"):
         links += f"\n- HTML: {download.url.replace('/abs/', '/html/')}"
-    head = f"# {literal(facts.title)}\n\nAuthors: {literal(facts.author)}"
+    head = f"# {escape_line(facts.title)}\n\nAuthors: {escape_line(facts.author)}"
     blocks = [head, "## Abstract", escape_block(cited("abstract")), links]
     return download.page(Document("\n\n".join(blocks)), facts)
 
@@ -3151,20 +3181,20 @@ def paper_page(download: Download) -> Page:
     return html_page(replace(download, body=article, full_page=True))
 
 
-async def read_arxiv(errand: Errand, kind: str | None, paper: str | None) -> Page:
-    """It takes every URL of the site, so that none is read while arXiv has banned us."""
+async def read_arxiv(task: ReadTask, kind: str | None, paper: str | None) -> Page:
+    """Read a paper. Every URL of the site comes here, so that none is read while arXiv has banned us."""
 
     async def read(form: str, converter: Converter | None) -> Page:
         path = re.sub(r"\.[A-Za-z-]+/", "/", f"{form}/{paper}")  # an old id's subject class is no part of it
-        response = await errand.get(f"{errand.config.arxiv_url}/{path}", {}, forbidden=Banned)
+        response = await task.get(f"{task.config.arxiv_url}/{path}", {}, forbidden=Banned)
         download = require_ok(response).download(f"https://arxiv.org/{path}", "arxiv")
-        return await errand.convert(download, converter)
+        return await task.convert(download, converter)
 
     if not paper:
         raise Failure("this is not a paper")
     if kind == "abs":
         return await read("abs", abstract_page)
-    if errand.wants == "pages":
+    if task.wants == "pages":
         return await read("pdf", None)
     try:
         return await read("html", paper_page)
@@ -3174,30 +3204,34 @@ async def read_arxiv(errand: Errand, kind: str | None, paper: str | None) -> Pag
         return await read("pdf", None)
 
 
-GITHUB = (
+GITHUB_PATTERN = (
     r"(?:www\.)?github\.com/(?!(?:advisories|apps|collections|features|marketplace|orgs|settings|sponsors|topics"
     r"|trending|users)/)(?P<repository>[\w-]+/[\w.-]+?)"
 )
-STACK_EXCHANGE = (
+STACK_EXCHANGE_PATTERN = (
     r"(?:www\.)?(?P<site>(?:[\w-]+\.)*(?:(?:askubuntu|serverfault|stackapps|stackexchange|stackoverflow|superuser)\.com"
     r"|mathoverflow\.net))"
 )
-QUESTION = r"(?:questions|q)/(?P<question_id>\d+)(?:/[^/?]*(?:/(?P<answer_id>\d+))?)?"
-WIKIPEDIA = r"(?!www\.)(?P<language>[a-z-]{2,})(?:\.m)?\.wikipedia\.org/(?:wiki|(?P<variant>(?P=language)-[a-z]{2,4}))"
+QUESTION_PATTERN = r"(?:questions|q)/(?P<question_id>\d+)(?:/[^/?]*(?:/(?P<answer_id>\d+))?)?"
+WIKIPEDIA_PATTERN = (
+    r"(?!www\.)(?P<language>[a-z-]{2,})(?:\.m)?\.wikipedia\.org/(?:wiki|(?P<variant>(?P=language)-[a-z]{2,4}))"
+)
 # A colon with no space after it ends a namespace, like Special: or File:, whose pages the API lacks.
-WIKI_TITLE = r"(?![^/?]*(?::|%3A)(?!_|%20))(?P<title>[^?]+)(?:\?(?!.*\b(?:oldid|diff|action)=).*)?"
-PAPER = r"(?P<kind>abs|pdf|html)/(?P<paper>(?:\d{4}\.\d{4,5}|[a-z-]+(?:\.[A-Za-z-]+)?/\d{7})(?:v\d+)?)(?:\.pdf)?"
+WIKI_TITLE_PATTERN = r"(?![^/?]*(?::|%3A)(?!_|%20))(?P<title>[^?]+)(?:\?(?!.*\b(?:oldid|diff|action)=).*)?"
+PAPER_PATTERN = (
+    r"(?P<kind>abs|pdf|html)/(?P<paper>(?:\d{4}\.\d{4,5}|[a-z-]+(?:\.[A-Za-z-]+)?/\d{7})(?:v\d+)?)(?:\.pdf)?"
+)
 ANY_QUERY = r"/?(?:\?.*)?"
-GITHUB_FILES = Source("github files", read_github_file, rf"{GITHUB}/(?:blob|raw)/(?P<path>[^?]+){ANY_QUERY}")
+GITHUB_FILES = Source("github files", read_github_file, rf"{GITHUB_PATTERN}/(?:blob|raw)/(?P<path>[^?]+){ANY_QUERY}")
 SITES = (
-    Source("github", read_github_issue, rf"{GITHUB}/(?:issues|pull)/(?P<issue_id>\d+){ANY_QUERY}"),
-    Source("github", read_github_readme, rf"{GITHUB}(?:\.git)?/?(?:\?tab=readme.*)?"),
+    Source("github", read_github_issue, rf"{GITHUB_PATTERN}/(?:issues|pull)/(?P<issue_id>\d+){ANY_QUERY}"),
+    Source("github", read_github_readme, rf"{GITHUB_PATTERN}(?:\.git)?/?(?:\?tab=readme.*)?"),
     GITHUB_FILES,
     replace(GITHUB_FILES, pattern=r"raw\.githubusercontent\.com/(?P<repository>[\w-]+/[\w.-]+)/(?P<path>[^?]+)"),
-    Source("stackexchange", read_question, rf"{STACK_EXCHANGE}/{QUESTION}{ANY_QUERY}"),
-    Source("stackexchange", read_question, rf"{STACK_EXCHANGE}/a/(?P<answer_id>\d+)(?:/\d+)?{ANY_QUERY}"),
-    Source("wikipedia", read_wikipedia, rf"{WIKIPEDIA}/{WIKI_TITLE}"),
-    Source("arxiv", read_arxiv, rf"(?:www\.|export\.)?arxiv\.org/(?:{PAPER}{ANY_QUERY}|.*)"),
+    Source("stackexchange", read_question, rf"{STACK_EXCHANGE_PATTERN}/{QUESTION_PATTERN}{ANY_QUERY}"),
+    Source("stackexchange", read_question, rf"{STACK_EXCHANGE_PATTERN}/a/(?P<answer_id>\d+)(?:/\d+)?{ANY_QUERY}"),
+    Source("wikipedia", read_wikipedia, rf"{WIKIPEDIA_PATTERN}/{WIKI_TITLE_PATTERN}"),
+    Source("arxiv", read_arxiv, rf"(?:www\.|export\.)?arxiv\.org/(?:{PAPER_PATTERN}{ANY_QUERY}|.*)"),
 )
 
 
@@ -3216,7 +3250,7 @@ CODE_LINES = 6
 
 @dataclass(frozen=True)
 class Hit:
-    """Its fields are those of the JSON reply, in which the details stand beside the rest."""
+    """One result of a search. Its fields and its details become the keys of our JSON reply."""
 
     title: str
     url: str
@@ -3227,7 +3261,7 @@ class Hit:
 
     @cached_property
     def identity(self) -> Hashable:
-        """The same for copies of one result."""
+        """A key that is the same for copies of one result."""
         if not self.url:
             return self.title, self.snippet
         return split_url(self.url.replace("//www.", "//", 1)), self.details.get("image")
@@ -3235,7 +3269,7 @@ class Hit:
 
 @dataclass(frozen=True)
 class Extra:
-    """Something beside the hits. Its kind is a key of the JSON reply."""
+    """An answer, an infobox, a correction or a suggestion. Its kind is a key of our JSON reply."""
 
     kind: str
     text: str
@@ -3245,7 +3279,7 @@ class Extra:
 class Results:
     hits: list[Hit]
     extras: list[Extra]
-    failed: Mapping[str, str]  # the engines that did, and why
+    failed: Mapping[str, str]  # the engines that failed, each with its reason
     notes: tuple[str, ...] = ()
     has_pages: bool = True
 
@@ -3254,39 +3288,39 @@ class Results:
         return clip(", ".join(failures), 400)
 
     def memory(self) -> int:
-        """Nothing, and so not to be cached, if engines failed and left no hit."""
+        """The bytes to count in the cache. It is 0, which means not to cache, if engines failed and left no hit."""
         if self.failed and not self.hits:
             return 0
         return 5000 + sum(2000 + 4 * len(hit.url) for hit in self.hits)
 
 
 def result_url(value: Json) -> str:
-    url = plain(value).replace(" ", "%20")
+    url = flat_text(value).replace(" ", "%20")
     return f"https:{url}" if url.startswith("//") else url
 
 
-def detail(value: Json) -> str:
-    text = plain(value)
+def text_detail(value: Json) -> str:
+    text = flat_text(value)
     return clip(text, 1000 if "://" in text else 120)
 
 
 def date_detail(value: Json) -> str:
-    return short_date(detail(value))
+    return short_date(text_detail(value))
 
 
 def length_detail(value: Json) -> str:
     if isinstance(value, int | float) and 0 < value < 1e7:
         return str(timedelta(seconds=int(value))).removeprefix("0:")
-    return detail(value)
+    return text_detail(value)
 
 
 def image_detail(value: Json) -> str:
-    url = detail(result_url(value))
+    url = text_detail(result_url(value))
     return url if url.startswith("http") else ""
 
 
 def code_detail(pieces: Json) -> str:
-    """JSON has numbered lines, and the HTML page highlighted pieces of text."""
+    """The first lines of a code result. JSON gives numbered lines, and the HTML page gives pieces of text."""
     code = ""
     for piece in pieces:
         code += piece if isinstance(piece, str) else f"{piece[1]}\n"
@@ -3298,18 +3332,18 @@ def code_detail(pieces: Json) -> str:
 DETAILS = (
     ("publishedDate", "published", date_detail),
     ("pubdate", "published", date_detail),
-    ("metadata", "source", detail),
-    ("journal", "source", detail),
-    ("author", "author", detail),
-    ("authors", "author", detail),
+    ("metadata", "source", text_detail),
+    ("journal", "source", text_detail),
+    ("author", "author", text_detail),
+    ("authors", "author", text_detail),
     ("length", "length", length_detail),
     ("img_src", "image", image_detail),
-    ("resolution", "size", detail),
-    ("doi", "doi", detail),
-    ("pdf_url", "pdf", detail),
-    ("address", "address", detail),
-    ("version", "version", detail),
-    ("filename", "file", detail),
+    ("resolution", "size", text_detail),
+    ("doi", "doi", text_detail),
+    ("pdf_url", "pdf", text_detail),
+    ("address", "address", text_detail),
+    ("version", "version", text_detail),
+    ("filename", "file", text_detail),
     ("codelines", "code", code_detail),
 )
 
@@ -3320,7 +3354,7 @@ def hit_details(result: Json) -> dict[str, str]:
         if result.get(key) and (text := write(result[key])):
             details[name] = text
     if "images" not in f"{result.get('template')} {result.get('category')}":
-        details.pop("image", None)  # it is only a thumbnail
+        details.pop("image", None)  # other kinds of result only have a thumbnail
     return details
 
 
@@ -3329,28 +3363,28 @@ def parse_hit(result: Json) -> Hit:
     has_score = isinstance(score, int | float) and abs(score) < 1e9
     engines = as_list(result.get("engines") or result.get("engine"))
     pairs = dict(result.get("kvmap") or ())
-    snippet = plain(result.get("content")) or pairs_text(pairs.items())
+    snippet = flat_text(result.get("content")) or pairs_text(pairs.items())
     return Hit(
-        title=clip(plain(result.get("title")), 150),
+        title=clip(flat_text(result.get("title")), 150),
         url=without_tracking(result_url(result.get("url"))),
         snippet=clip(snippet, 500),
-        engines=tuple(clip(plain(name), 40) for name in engines),
+        engines=tuple(clip(flat_text(name), 40) for name in engines),
         score=round(score, 2) if has_score else None,
         details=hit_details(result),
     )
 
 
 def translation_text(translation: Json) -> str:
-    definitions = plain(translation.get("definitions"))
-    return join_filled(": ", plain(translation["text"]), definitions)
+    definitions = flat_text(translation.get("definitions"))
+    return join_filled(": ", flat_text(translation["text"]), definitions)
 
 
 def answer_text(answer: Json) -> str:
     if not isinstance(answer, dict):
-        return clip(plain(answer), 500)
-    parts = [plain(answer.get("answer"))]
+        return clip(flat_text(answer), 500)
+    parts = [flat_text(answer.get("answer"))]
     parts += map(translation_text, as_list(answer.get("translations")))
-    parts += (plain(weather["summary"]) for weather in as_list(answer.get("current")))
+    parts += (flat_text(weather["summary"]) for weather in as_list(answer.get("current")))
     text = clip(join_filled("; ", *parts), 600)
     return join_filled(" ", text, result_url(answer.get("url")))
 
@@ -3360,8 +3394,8 @@ def infobox_text(box: Json) -> str:
     facts = pairs_text((each.get("label"), each.get("value")) for each in attributes)
     links = (each.get("url") for each in as_list(box.get("urls")))
     url = result_url(box.get("id") or next(links, ""))
-    title = plain(box.get("infobox"))
-    summary = clip(plain(box.get("content")), 350)
+    title = flat_text(box.get("infobox"))
+    summary = clip(flat_text(box.get("content")), 350)
     return join_filled(" ", f"{title}:", summary, clip(facts, 200), url)
 
 
@@ -3375,7 +3409,7 @@ EXTRAS = {
 
 
 def parse_each(parse: Callable[[Json], T], items: Json) -> Iterator[T]:
-    """Engines fill these in, and one that does it oddly must not fail the search."""
+    """Parse the items, and skip the malformed ones, so that one odd engine doesn't fail the search."""
     for item in as_list(items):
         with suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
             yield parse(item)
@@ -3385,7 +3419,7 @@ def parse_results(reply: Json) -> Results:
     with documented_format("SearXNG"):
         hits = list(parse_each(parse_hit, list(reply["results"])))
         unresponsive = as_list(reply.get("unresponsive_engines"))
-        failed = {plain(name): plain(reason) for name, *reason in unresponsive}
+        failed = {flat_text(name): flat_text(reason) for name, *reason in unresponsive}
     extras = []
     for kind, (text_for, most) in EXTRAS.items():
         texts = filter(None, parse_each(text_for, reply.get(kind)))
@@ -3405,8 +3439,8 @@ def split_url(url: str) -> tuple[str, str, str]:
     return host.lower(), unquote(path).rstrip("/"), "&".join(pairs) + route
 
 
-def fused(rankings: Iterable[list[Hit]]) -> list[Hit]:
-    """Each address once, in the order of reciprocal rank."""
+def merge_rankings(rankings: Iterable[list[Hit]]) -> list[Hit]:
+    """Merge lists of hits by reciprocal rank, with each address once."""
     hits: dict[Hashable, Hit] = {}
     votes: dict[Hashable, float] = defaultdict(float)
     for ranking in rankings:
@@ -3458,7 +3492,7 @@ HTML_ANSWER = {
 HTML_INFOBOX = {
     "infobox": "h2",
     "content": "p",
-    "id": ".//li/bdi/a/@href[contains(., '.wikipedia.org/')]",  # which is what JSON gives, where there is one
+    "id": ".//li/bdi/a/@href[contains(., '.wikipedia.org/')]",  # JSON gives the Wikipedia link as the id
     "urls": (".//li/bdi/a", {"url": "@href"}),
     "attributes": (".//dl", {"label": "substring-before(dt, ' :')", "value": "dd"}),
 }
@@ -3473,7 +3507,7 @@ HTML_REPLY = {
 
 
 def lxml_tree(html: bytes) -> Any:
-    """For XPath on pages whose layout we know."""
+    """Parse HTML into lxml's own tree, for XPath on pages whose layout we know."""
     return etree.fromstring(html + b"<p>", etree.HTMLParser(encoding="utf-8"))
 
 
@@ -3502,7 +3536,7 @@ REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 10
 MAX_ERROR_BYTES = 2_000  # the longest explanation of an HTTP error that is read
 GZIP_START = b"\x1f\x8b"
-READS_PER_HOST = 6  # at a time, as browsers do it
+READS_PER_HOST = 6  # browsers also keep to six at a time
 # Ranges that some Python versions call global. IPv6 outside 2000::/3 is refused as well.
 SPECIAL_NETWORKS = ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")
 PRIVATE_NAME = re.compile(r"^[^.]*\.?$|\.(?:localhost|local|internal|lan|home|corp|intranet|arpa|onion|\d+|0x\w*)\.?$")
@@ -3530,7 +3564,7 @@ def in_networks(host: str, networks: Iterable[Network | str]) -> bool:
 def is_public(address: str) -> bool:
     ip = ip_address(address)
     if ip.version == 6:
-        if ip.ipv4_mapped or ip in parse_network("64:ff9b::/96"):  # an IPv4 address in disguise
+        if ip.ipv4_mapped or ip in parse_network("64:ff9b::/96"):  # these forms wrap an IPv4 address
             ip = ip_address(int(ip) & 0xFFFFFFFF)
         elif ip not in parse_network("2000::/3"):
             return False
@@ -3565,7 +3599,8 @@ def page_url(text: str) -> URL:
     if len(text) > MAX_URL_CHARS:
         raise Failure(f"the URL is longer than the limit of {MAX_URL_CHARS:,} characters")
     if not re.match(r"[a-z][a-z0-9+.-]*:(?!\d+(?:[/?#]|$))", text, re.I):
-        scheme = "http" if re.match(r"[^/?#]*:(?!443\b)\d+(?:[/?#]|$)", text) else "https"  # by its port
+        # A port other than 443 suggests plain HTTP.
+        scheme = "http" if re.match(r"[^/?#]*:(?!443\b)\d+(?:[/?#]|$)", text) else "https"
         text = f"{scheme}://{text.removeprefix('//')}"
     if "://" in text:
         with suppress(ValueError):
@@ -3600,7 +3635,7 @@ class Response:
         with suppress(OverflowError, ValueError):
             if date := parsedate_tz(wait):
                 return mktime_tz(date) - time.time()
-        return number(wait, int(default))
+        return leading_integer(wait, int(default))
 
 
 def require_ok(response: Response) -> Response:
@@ -3619,7 +3654,7 @@ def documented_format(service: str) -> Iterator[None]:
         raise Failure(f"the reply is not in the format of {service}") from None
 
 
-class Guard(httpcore.AsyncNetworkBackend):
+class AddressGuard(httpcore.AsyncNetworkBackend):
     """Judges the addresses that are dialled, so that no spelling, redirect or second lookup gets around it."""
 
     def __init__(self, config: Config) -> None:
@@ -3643,7 +3678,7 @@ class Guard(httpcore.AsyncNetworkBackend):
 
     async def connect_tcp(self, host: str, port: int, *_: Any, **options: Any) -> httpcore.AsyncNetworkStream:
         found = await self.addresses(host)
-        ends = [found[0], found[-1]]  # which are of both IP versions
+        ends = [found[0], found[-1]]  # the first and the last are of different IP versions, if there are two
         *first, last = dict.fromkeys(ends + found)
         for address in first:
             with suppress(httpcore.ConnectError, httpcore.ConnectTimeout):
@@ -3657,11 +3692,11 @@ def require_within(size: int, max_bytes: int) -> None:
 
 
 async def read_body(response: httpcore.Response, headers: httpx.Headers, max_bytes: int) -> bytes:
-    """Inflates by hand, since a client library would unpack a whole bomb before we could count it."""
+    """Read a body up to the limit. We inflate it ourselves, as httpx would unpack a whole bomb before counting it."""
     coding = headers.get("content-encoding", "").strip().lower()
     if re.search(r"br|zstd|compress|,", coding):
         raise Failure("the server used a compression that was not asked for")
-    require_within(number(headers.get("content-length"), 0), max_bytes)
+    require_within(leading_integer(headers.get("content-length"), 0), max_bytes)
     inflater = None
     if coding in ("gzip", "x-gzip", "deflate"):
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
@@ -3673,7 +3708,7 @@ async def read_body(response: httpcore.Response, headers: httpx.Headers, max_byt
         body.write(inflater.decompress(chunk, room) if inflater else chunk)
         require_within(max(received, body.tell()), max_bytes)
     if inflater and received and (not inflater.eof or inflater.unused_data.startswith(GZIP_START)):
-        raise zlib.error  # cut off, or in several parts
+        raise zlib.error  # the stream is cut off, or has several parts
     return body.getvalue()
 
 
@@ -3703,7 +3738,7 @@ class Web:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.guard = Guard(config)
+        self.guard = AddressGuard(config)
         self.rests = Rests(config.clock)
         self.silences = Silences()
         self.turns: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
@@ -3787,7 +3822,7 @@ class Web:
         if is_page and BINARY_TYPE.match(response.content_type) and not may_be_mislabelled:
             raise binary_failure(response.content_type)
         body = await read_body(reply, response.headers, self.config.max_bytes)
-        if may_be_mislabelled and body.startswith(GZIP_START):  # like sitemap.xml.gz
+        if may_be_mislabelled and body.startswith(GZIP_START):  # the file itself is packed, like sitemap.xml.gz
             body = await anyio.to_thread.run_sync(
                 gzip.GzipFile(fileobj=io.BytesIO(body)).read, self.config.max_bytes + 1
             )
@@ -3818,7 +3853,7 @@ class Web:
             await pool.aclose()
 
 
-class Chain:
+class RedirectChain:
     """The requests that lead to one page. They share their cookies, and one count of redirects of any kind."""
 
     def __init__(self, web: Web, url: URL | str, headers: Headers, *, trusted: bool) -> None:
@@ -3831,7 +3866,7 @@ class Chain:
 
     @property
     def is_home(self) -> bool:
-        """Trust and credentials stay with the first origin."""
+        """Whether the chain is at its first origin, which alone gets trust and credentials."""
         return self.url.scheme == self.first.scheme and self.url.netloc == self.first.netloc
 
     def next_headers(self) -> dict[str, str]:
@@ -3865,7 +3900,7 @@ class Chain:
         request = httpx.Request("GET", self.url)
         self.cookies.extract_cookies(httpx.Response(200, headers=headers, request=request))
         try:
-            self.url = page_url(absolute(str(self.url), location))
+            self.url = page_url(absolute_url(str(self.url), location))
         except Failure:
             raise Failure("it redirects to something that is not a valid http or https URL") from None
 
@@ -3879,8 +3914,8 @@ class Chain:
 MAX_CACHE_BYTES = 64_000_000
 MAX_REST_SECONDS = 86_400
 SILENCES_ALLOWED = 3
-SMALL_BYTES = 500_000  # up to here a conversion is over before those that wait for it would notice
-LARGE_BYTES = 2_000_000  # and up to here before anyone would want to stop it
+SMALL_EFFORT = 500_000  # a smaller conversion is over before the calls that wait behind it would notice
+MAX_THREAD_EFFORT = 2_000_000  # a larger conversion goes to a process, which can be stopped
 QUICK_VIEW_CHARS = 30_000  # any view of a shorter page takes too little time to be worth a thread
 WORKER_IDLE_SECONDS = 20
 WORKER_BYTES = 1_000_000_000  # the memory that a worker may take, or 40 times the largest download if that is more
@@ -3913,7 +3948,7 @@ async def first_to_succeed(
     *,
     wanted: int,
     patience: Callable[[K], float] = lambda _: MAX_CALL_SECONDS,
-    end: float = math.inf,  # by anyio's clock
+    end: float = math.inf,  # the deadline, by anyio's clock
     progress: Progress = no_progress,
 ) -> dict[K, T | Failure]:
     """Try the items in order, `wanted` at a time, until that many have succeeded or failed conclusively.
@@ -3979,19 +4014,19 @@ class Job(Generic[T]):
 
 
 @dataclass(frozen=True, slots=True)
-class Kept:
+class StoreEntry:
     value: Any
     expiry: float
     size: int
 
 
-class Store:
+class ExpiringStore:
     """Values that expire. When it is full, those that were used longest ago go."""
 
     def __init__(self, clock: Callable[[], float], capacity: int) -> None:
         self.clock = clock
         self.room = capacity
-        self.entries: OrderedDict[Hashable, Kept] = OrderedDict()
+        self.entries: OrderedDict[Hashable, StoreEntry] = OrderedDict()
 
     def get(self, key: Hashable, grace_seconds: float = 0) -> Any:
         if key not in self.entries or self.seconds_left(key) <= -grace_seconds:
@@ -4005,7 +4040,7 @@ class Store:
     def put(self, key: Hashable, value: object, lifetime: float, size: int = 1) -> None:
         if key in self.entries:
             self.room += self.entries.pop(key).size
-        self.entries[key] = Kept(value, self.clock() + lifetime, size)
+        self.entries[key] = StoreEntry(value, self.clock() + lifetime, size)
         self.room -= size
         while self.room < 0 and len(self.entries) > 1:  # the newest stays, so that it can be paged
             _, oldest = self.entries.popitem(last=False)
@@ -4016,7 +4051,7 @@ class Rests:
     """The services and sites that are being left alone, and why."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.causes = Store(clock, 10_000)
+        self.causes = ExpiringStore(clock, 10_000)
 
     def begin(self, name: str, cause: Unavailable) -> None:
         self.causes.put(name, copy.copy(cause), min(cause.rest_seconds, MAX_REST_SECONDS))
@@ -4038,7 +4073,10 @@ class Silences:
         return seconds if self.in_a_row[name] < SILENCES_ALLOWED else 0
 
     async def watch(self, name: str, seconds: float, work: Work[T]) -> T:
-        """Ask a service. Even if another overtakes it, it has its seconds, so that an answer wins its place back."""
+        """Ask a service, and note if it answers in time.
+
+        It is not stopped before then, even if another overtakes it.
+        """
 
         def note_outcome() -> None:
             self.in_a_row[name] = 0 if job.task.done() else self.in_a_row[name] + 1
@@ -4056,7 +4094,7 @@ class Cache:
 
     def __init__(self, config: Config) -> None:
         self.lifetime = config.cache_seconds
-        self.store = Store(config.clock, MAX_CACHE_BYTES)
+        self.store = ExpiringStore(config.clock, MAX_CACHE_BYTES)
         self.jobs: dict[Hashable, Job[Any]] = {}
 
     async def get(self, key: Hashable, work: Work[T], size: Callable[[T], int]) -> T:
@@ -4076,7 +4114,7 @@ class Cache:
             return await job.result()
         finally:
             job.waiters -= 1
-            if not job.waiters:  # the last to leave stops the work
+            if not job.waiters:  # the last caller to leave stops the work
                 self.jobs.pop(key).scope.cancel()
 
 
@@ -4094,7 +4132,7 @@ TOO_COSTLY = "converting it took too much memory, or crashed; look for another c
 
 
 class Unpickler(pickle.Unpickler):
-    """This module has another name on the other side when it runs as a script or lies in a package."""
+    """Finds our classes by name alone, since this module has another name when it is a script or in a package."""
 
     def find_class(self, module: str, name: str) -> Any:
         return globals().get(name) or super().find_class(module, name)
@@ -4106,7 +4144,7 @@ def send_value(value: object, pipe: IO[bytes]) -> None:
 
 
 def serve_conversions(most_bytes: int) -> None:
-    """A worker's life. It converts in a thread, so that it sees at once when its parent's end of the pipe closes."""
+    """A worker's main loop. It converts in a thread, so that it sees at once when its parent closes the pipe."""
 
     def convert(work: Callable[[], Page]) -> None:
         try:
@@ -4130,7 +4168,7 @@ def serve_conversions(most_bytes: int) -> None:
         os._exit(0)
 
 
-class Child(subprocess.Popen[bytes]):
+class ChildProcess(subprocess.Popen[bytes]):
     """A process that we talk to through pipes. It is in a session of its own, so Ctrl-C reaches only us."""
 
     stdin: IO[bytes]
@@ -4158,13 +4196,13 @@ class Child(subprocess.Popen[bytes]):
         threading.Thread(target=self.reap, daemon=True).start()
 
     def reap(self) -> None:
-        with suppress(OSError), self:  # which closes the pipes, and waits
+        with suppress(OSError), self:  # leaving the block closes the pipes, and waits for the process
             pass
 
 
-def own_process(function: str, *arguments: Json, **options: Any) -> Child:
+def own_process(function: str, *arguments: Json, **options: Any) -> ChildProcess:
     call = json.dumps([__file__, sys.path, function, arguments], default=str)
-    return Child(sys.executable, "-P", "-c", OWN_PROGRAM, call, **options)
+    return ChildProcess(sys.executable, "-P", "-c", OWN_PROGRAM, call, **options)
 
 
 class Workers:
@@ -4179,12 +4217,12 @@ class Workers:
         cores = min(os.cpu_count() or 1, 8)
         self.large_pages = asyncio.Semaphore(cores)  # with more at once, each would only finish later
         self.unbounded = asyncio.Semaphore(cores + 2)  # so that a slow file or two don't block the rest
-        self.idle: list[Child] = []
+        self.idle: list[ChildProcess] = []
         self.retirement: asyncio.TimerHandle | None = None
 
     async def run(self, work: Callable[[], Page], size: float) -> Page:
-        if size <= LARGE_BYTES:
-            queue = self.small_pages if size < SMALL_BYTES else self.middling_pages
+        if size <= MAX_THREAD_EFFORT:
+            queue = self.small_pages if size < SMALL_EFFORT else self.middling_pages
             return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=queue)
         async with self.unbounded if math.isinf(size) else self.large_pages:
             outcome = await self.in_process(work)
@@ -4211,7 +4249,7 @@ class Workers:
         self.retirement = asyncio.get_running_loop().call_later(WORKER_IDLE_SECONDS, self.retire)
         return outcome
 
-    def take_worker(self) -> Child:
+    def take_worker(self) -> ChildProcess:
         while self.idle:
             worker = self.idle.pop()
             if worker.poll() is None:
@@ -4233,7 +4271,7 @@ class Workers:
 MORE_MATCHES = "\n\n[More matches: raise max_chars.]"
 FROM_FULL_PAGE = "From outside the main content (full_page=true)."
 BESIDE_CHARS = 1_200  # the most that is shown from outside the main content, for a query
-NO_MATCH_CHARS = 3_000  # of the outline that stands in for passages
+NO_MATCH_CHARS = 3_000  # the longest outline that is shown when no passage matches
 SECTION_LIST_CHARS = 800  # the longest list of sections under a cut page or under passages
 LINE_RANGE = re.compile(r"L(?P<first>\d{1,9})(?:C\d+)?(?:-L?(?P<last>\d{1,9})(?:C\d+)?)?")
 # The ways in which a title can hold a name, the strictest first.
@@ -4260,7 +4298,8 @@ def title_tests(name: str) -> Iterator[Callable[[str], object]]:
     if is_symbolic:
         yield lambda title: name in re.split(r"[ (),]", title)
     else:
-        words = folded(name) if name.isascii() else folded(name).strip()  # other scripts have no spaces
+        # Scripts without spaces match anywhere in a title.
+        words = folded(name) if name.isascii() else folded(name).strip()
         joined = slug(name)
         yield lambda title: slug(title) == joined
         yield lambda title: words in folded(title)
@@ -4278,19 +4317,20 @@ def matching_sections(document: Document, sections: list[Section], name: str) ->
 
 
 def nearest_titles(sections: list[Section], name: str) -> list[str]:
-    wanted = set(grams(folded(name), 3))
+    wanted = set(character_ngrams(folded(name), 3))
 
     def likeness(title: str) -> int:
-        return len(wanted.intersection(grams(folded(title), 3)))
+        return len(wanted.intersection(character_ngrams(folded(title), 3)))
 
     titles = dict.fromkeys(each.title for each in sections[:5000])
     return nlargest(8, titles, key=likeness)
 
 
 def find_sections(document: Document, name: str) -> list[Section]:
-    """A name may also be a path, as passages show them: Install > Linux."""
+    """The sections with a name, the likeliest first. The name may be a path, like Install > Linux."""
     terms = [term for term in document.bare_terms if not document.entries_at(term.start)]
-    sections = [*document.headings, *terms, *document.entries]  # a row that names such a term only indexes it
+    # Rows come last, as a row that names a term is often only an index to it.
+    sections = [*document.headings, *terms, *document.entries]
     *parents, last = name.split(" > ")
     if any(each.title == name for each in sections):
         parents, last = [], name
@@ -4305,7 +4345,7 @@ def find_sections(document: Document, name: str) -> list[Section]:
 
 
 def section_part(document: Document, section: Section, start: int) -> Part:
-    """A title with no text of its own has the text that follows it."""
+    """The part that a section covers. A title with no text of its own takes the section that follows it."""
     following = last_begun(document.headings, section.end)
     if following and following.start >= section.start and document.is_bare(section.start, section.end):
         return Part(document, start, following.end)
@@ -4313,7 +4353,7 @@ def section_part(document: Document, section: Section, start: int) -> Part:
 
 
 def select_section(document: Document, request: ReadRequest) -> tuple[Part, str]:
-    """Of several with the name, the offset picks one."""
+    """The section that is asked for, and a line that names it. Of several with the name, the offset picks one."""
     found = find_sections(document, request.section)
     around = (each for each in found if is_shown(request.offset, [section_part(document, each, each.start)]))
     section = next(around, found[0])
@@ -4337,7 +4377,7 @@ def select_lines(document: Document, numbers: Match) -> tuple[Part, str]:
 
 
 def anchor_offset(document: Document, fragment: str) -> int | None:
-    """By id, as a browser finds it. Markdown has no ids, so sites make them from its headings."""
+    """Where a fragment points: to an id, or else to the heading from which a site would make that fragment."""
     for name in (fragment, unquote(fragment), fragment.partition("&")[0]):
         if name in document.anchors:
             return document.anchors[name]
@@ -4357,7 +4397,7 @@ def select_fragment(document: Document, fragment: str) -> tuple[Part, str]:
     page = document.whole()
     start = anchor_offset(document, fragment)
     if start is None or start >= page.end:
-        name = clip(literal(fragment), 40)
+        name = clip(escape_line(fragment), 40)
         return page, f"#{name} names nothing here, so this is the whole page; try find or section."
     first_text = page.end - len(document.text[start:].lstrip())
     start = document.line_at(first_text).start
@@ -4394,7 +4434,7 @@ def select_part(document: Document, request: ReadRequest) -> tuple[Part, str]:
         part, note = select_fragment(document, request.fragment)
     if request.paragraph_range:
         part = select_paragraphs(part, request.paragraph_range)
-    # No offset that we hand out lies before the part, so such a one counts from the part's start.
+    # We never give out an offset that lies before the part, so such an offset counts from the part's start.
     start = request.offset if request.offset >= part.start else part.start + request.offset
     if request.offset and start >= part.end:
         raise Failure(f"offset={request.offset} is past the end, which is at {part.end}.")
@@ -4417,7 +4457,7 @@ def outline_view(part: Part, budget: int) -> str:
     opening = "Sections, with sizes in characters:"
     hint = "\n[Cut: {} of {} headings. Continue with read_headings, offset={}.]"
     budget -= len(opening + hint.format(len(headings), len(headings), part.end))
-    shown = fitting(headings, budget, lambda heading: len(outline_line(heading)))
+    shown = first_that_fit(headings, budget, lambda heading: len(outline_line(heading)))
     text = opening + "".join(map(outline_line, shown))
     if len(shown) < len(headings):
         text += hint.format(len(shown), len(headings), headings[len(shown)].start)
@@ -4428,7 +4468,9 @@ def section_list(label: str, headings: list[Section], budget: int) -> str:
     """A line with as many headings as fit, the highest first."""
     frame = f"\n[{label}, for section=: {{}}]"
     by_level = sorted(headings, key=attrgetter("level"))
-    shown = fitting(by_level, min(budget, SECTION_LIST_CHARS) - len(frame), lambda heading: len(heading.title) + 2)
+    shown = first_that_fit(
+        by_level, min(budget, SECTION_LIST_CHARS) - len(frame), lambda heading: len(heading.title) + 2
+    )
     titles = [heading.title for heading in sorted(shown, key=start_of)]
     if len(shown) < len(headings):
         titles.append("…")
@@ -4465,9 +4507,9 @@ def other_sections(scope: Part, shown: list[Part], budget: int) -> str:
 
 def passages_view(part: Part, query: str, budget: int) -> str:
     """The passages that best answer the query, in page order. A short text comes whole."""
-    if part.cut(min(budget - LINE_CHARS, WHOLE_CHARS)) is part:
+    if part.cut(min(budget - MAX_LINE_CHARS, WHOLE_CHARS)) is part:
         return part.labelled()
-    ranked = rank(query, passages_in([part]))
+    ranked = rank_passages(query, passages_in([part]))
     if not ranked:
         advice = "No passage matches the query; try other words, or a section. "
         return advice + outline_view(part, min(budget - len(advice), NO_MATCH_CHARS))
@@ -4480,15 +4522,15 @@ def passages_view(part: Part, query: str, budget: int) -> str:
 
 # --- Exact matches ---
 
-CONTEXT_CHARS = 400  # on each side of a match at most, where no line ends sooner
-AFTER_CHARS = 50  # that follow a match at least, outside tables
+CONTEXT_CHARS = 400  # the most text that is shown on each side of a match
+AFTER_CHARS = 50  # the least text that is shown after a match, outside tables
 JSON_ESCAPE = re.compile(r"""\\["\\/]|(?:\\u[dD][89abAB][0-9a-fA-F]{2})?\\u[0-9a-fA-F]{4}""")
 
 
 def mask_markup(match: Match) -> str:
-    """Leave only what a person would see."""
+    """Overwrite a piece of markup with filler, and leave only what a person would see of it."""
     if match["ticks"]:
-        seen = match["code"].replace("\\|", f"{FILLER}|")  # as a table's cell has it
+        seen = match["code"].replace("\\|", f"{FILLER}|")  # a table's cell escapes the pipes in code
     elif match["opening"]:
         seen = UNSEEN_MARKUP.sub(mask_markup, match["label"])
     else:
@@ -4505,8 +4547,9 @@ def mask_escape(match: Match) -> str:
 def places_of(needle: str, text: str) -> list[int]:
     """Where a text holds another, across filler and line ends. Case counts only if the needle has a capital."""
     if needle == needle.lower():
-        text = text.replace("İ", "i").lower()  # the one letter whose small form is longer
-    pieces = re.split(r"(\0+|(?<=\s)\s+)", text)  # what is kept, and between those what is passed over
+        # İ is the one letter whose small form is longer, which would shift the offsets.
+        text = text.replace("İ", "i").lower()
+    pieces = re.split(r"(\0+|(?<=\s)\s+)", text)  # the even pieces are kept, and the odd ones are passed over
     starts = list(accumulate(map(len, pieces), initial=0))[::2]
     kept_starts = list(accumulate(map(len, pieces[::2]), initial=0))
     kept = re.sub(r"[^\S ]", " ", "".join(pieces[::2]))
@@ -4529,7 +4572,7 @@ def context_of(match: Part) -> Part:
         end = document.line_at(match.end - 1).end
     elif entry and entry.start == start:
         end = entry.end
-    elif document.is_preformatted(match.end + AFTER_CHARS):  # where a sentence runs over several lines
+    elif document.is_preformatted(match.end + AFTER_CHARS):  # there a sentence runs over several lines
         gap = BLANK_LINES.search(document.text, match.end + AFTER_CHARS, match.end + CONTEXT_CHARS)
         end = gap.end() if gap else min(match.end + CONTEXT_CHARS, len(document.text))
     else:
@@ -4538,7 +4581,7 @@ def context_of(match: Part) -> Part:
         start = match.start - CONTEXT_CHARS // 4
     end = Part(document, match.end, max(end, match.end)).cut(CONTEXT_CHARS).end
     heading = last_begun(document.headings, end - 1)
-    if heading and heading.start >= match.end:  # what follows is about something else
+    if heading and heading.start >= match.end:  # the next section is about something else
         end = heading.start
     return Part(document, start, end)
 
@@ -4555,7 +4598,7 @@ def with_line_numbers(part: Part) -> str:
 
 
 def matches_in(part: Part, original: Document, needle: str) -> list[int]:
-    """Where the text is as people see it. In a file, or failing that, also as it is written, like a link's target."""
+    """The offsets of a text as people see it. In a file, or if there are none, also as it is written in the source."""
     if original.is_markdown:
         seen = original.rewritten(UNSEEN_MARKUP, mask_markup)
     else:
@@ -4566,7 +4609,7 @@ def matches_in(part: Part, original: Document, needle: str) -> list[int]:
     return sorted(part.start + place for place in places)
 
 
-def excerpts(part: Part, places: list[int], length: int) -> Iterator[tuple[int, Part]]:
+def match_excerpts(part: Part, places: list[int], length: int) -> Iterator[tuple[int, Part]]:
     """The matches in their contexts, none shown twice. Each comes with the index of the first match in it."""
     index = 0
     start = part.start
@@ -4584,18 +4627,18 @@ def matches_view(part: Part, original: Document, needle: str, place: str, budget
     places = matches_in(part, original, needle)
     total = len(places)
     if not total:
-        name = clip(literal(needle), 40)
+        name = clip(escape_line(needle), 40)
         return f'[0 matches for "{name}" in {place}. A capital makes case count; query matches by words.]'
     hint = "[{} of {} matches. Continue with offset={}.]"
     budget -= len(hint.format(total, total, part.end))
     text = ""
-    for index, context in excerpts(part, places, len(needle)):
+    for index, context in match_excerpts(part, places, len(needle)):
         excerpt = with_line_numbers(context) + "\n\n"
         if len(text) + len(excerpt) <= budget:
             text += excerpt
         elif index:
             return text + hint.format(index, total, places[index])
-        else:  # the first is shown, however small the room
+        else:  # the first match is shown, however small the room
             narrow = part.between(places[0], places[0] + len(needle) + AFTER_CHARS)
             text = clip(with_line_numbers(narrow), budget - 2) + "\n\n"
             if total > 1:
@@ -4606,10 +4649,10 @@ def matches_view(part: Part, original: Document, needle: str, place: str, budget
 # --- The reply ---
 
 
-def fact(label: str, text: str, most: int = 100) -> str:
+def fact_line(label: str, text: str, most: int = 100) -> str:
     if not text:
         return ""
-    shown = clip(literal(text[: most + 1]), most)
+    shown = clip(escape_line(text[: most + 1]), most)
     return f"{label}: {shown}"
 
 
@@ -4622,15 +4665,15 @@ def page_header(page: Page, note: str, budget: int) -> str:
     next_page = link_target(facts.next_page)
     if len(next_page) > budget // 4:  # half an address is of no use
         next_page = "raise max_chars"
-    author = fact("Author", facts.author)
-    published = fact("Published", facts.published)
+    author = fact_line("Author", facts.author)
+    published = fact_line("Published", facts.published)
     lines = [
-        fact("Title", facts.title or "(none)", 200),
+        fact_line("Title", facts.title or "(none)", 200),
         f"URL: {page.url}",
         join_filled(" | ", f"Reader: {page.reader}", author, published),
-        fact("Price", facts.price),
+        fact_line("Price", facts.price),
         next_page and f"Next page: {next_page}",
-        fact("Warning", page.warning, 300),
+        fact_line("Warning", page.warning, 300),
         note,
     ]
     shows = [partial(clip, line) for line in lines if line]
@@ -4663,9 +4706,9 @@ def lacks_what_is_sought(page: Page, request: ReadRequest) -> bool:
 def beside_main_content(full_page: Page, words: list[str], budget: int) -> str:
     """The best passage of the full page for each of the words that its main content lacks."""
     passages = passages_in([full_page.document.whole()])
-    bests = dict.fromkeys(best for word in words for best in rank(word, passages)[:1])
-    texts = (narrowed(best, " ".join(words), len(best.text()) - budget // 2).text() for best in bests)
-    shown = fitting(chain([f"\n\n[{FROM_FULL_PAGE}]"], texts), budget, spaced_size)
+    bests = dict.fromkeys(best for word in words for best in rank_passages(word, passages)[:1])
+    texts = (best_piece(best, " ".join(words), len(best.text()) - budget // 2).text() for best in bests)
+    shown = first_that_fit(chain([f"\n\n[{FROM_FULL_PAGE}]"], texts), budget, spaced_size)
     return "\n\n".join(shown) if words else ""
 
 
@@ -4723,7 +4766,7 @@ TITLE_MARKUP = re.compile(r"\\(\W|_)|\*\*|[`¶]| #++\s*+$")
 UNDERLINE_LEVELS = {"=": 1, "-": 2}
 BLANK_LINES = re.compile(r"\n(?:[ \t\r]*+\n)++")
 PIPE_TABLE = re.compile(r"^(?P<head>\|.{0,2000}+\n\|[-:| ]{1,2000}+\n)(?:\|.*+\n?)*+", re.M)
-BREAKS = ("\n\n", "\n\r\n", "\n", ". ", "。", " ")  # where text may be cut, the best first
+CUT_MARKS = ("\n\n", "\n\r\n", "\n", ". ", "。", " ")  # where text may be cut, the best first
 # An escape, a code span, or a link. No part of it runs past the start of the next, which keeps the search linear.
 INLINE_MARKUP = re.compile(
     r"""(?=[\\`!\[])  # a quick test of the first character, which halves the time
@@ -4741,7 +4784,7 @@ SHORTEST_PASSAGE_CHARS = 150
 LEAD_IN_CHARS = 80  # a shorter paragraph, like a term or "For example:", goes with the one after it
 # A list, a table, code, a term or indented text belongs to the paragraph that introduces it.
 INTRODUCED_BLOCK = re.compile(r"[ \t]*+(?:[-*+•o] |\d{1,3}[.)] |\||```|~~~|\*\*.*\*\*\n)|  (?! )")
-LEADS_ON = re.compile(r"(?::|\n\n|--- \|\n)\Z")  # the end of a paragraph or of a table's header
+LEADS_ON = re.compile(r"(?::|\n\n|--- \|\n)\Z")  # a passage that ends so may introduce the next one
 
 start_of = attrgetter("start")
 
@@ -4776,7 +4819,7 @@ class Section:
 
 
 def mask_link(match: Match) -> str:
-    """Leave of a link only its label, and nothing of an image. E[X](t) is no link."""
+    """Overwrite a link's markup and target, or a whole image, with filler. A formula like E[X](t) is no link."""
     if not re.search(r"[/:#.]", match["target"] or ""):
         return match[0]
     label = INLINE_MARKUP.sub(mask_link, match["label"]) if match["opening"] == "[" else ""
@@ -4799,7 +4842,7 @@ def heading_title(match: Match) -> str:
     return clip(one_line(text), 120)
 
 
-def closes(line: Match, opening: Match) -> bool:
+def closes_fence(line: Match, opening: Match) -> bool:
     """Whether a line that looks like a fence ends the block that another began."""
     if line["bullets"] or line["label"].strip():
         return False
@@ -4829,7 +4872,7 @@ def fence_from(line: Match, end: int) -> Fence:
 def last_break(text: str, start: int, stop: int) -> int:
     """The best place for a cut in the last two thirds of a stretch."""
     earliest = start + (stop - start) // 3
-    for mark in BREAKS:
+    for mark in CUT_MARKS:
         at = text.rfind(mark, earliest, stop)
         if at >= 0:
             return at + len(mark)
@@ -4847,8 +4890,8 @@ class Document:
 
     text: str
     is_markdown: bool = True
-    is_file: bool = False  # it is as it came, so its line numbers hold
-    columns: str = ""  # the first line of a CSV file
+    is_file: bool = False  # the text is unaltered, so its line numbers hold
+    columns: str = ""  # the header row of a CSV file
     anchors: Mapping[str, int] = field(default_factory=dict)
     entries: Sequence[Section] = ()
 
@@ -4860,7 +4903,7 @@ class Document:
         for line in FENCE_LINE.finditer(self.text) if self.is_markdown and has_marks else ():
             if not opening:
                 opening = line
-            elif closes(line, opening):
+            elif closes_fence(line, opening):
                 fences.append(fence_from(opening, line.end()))
                 opening = None
         if opening:
@@ -4886,7 +4929,10 @@ class Document:
         return [(line.start(), heading_level(line), heading_title(line)) for line in marked]
 
     def numbered_headings(self) -> list[tuple[int, int, str]]:
-        """The same for lines like "5.2. Ping" in preformatted text. With no subsection among them, they are a list."""
+        """The offset, level and title of preformatted lines like "5.2.
+
+        Ping". With no subsection, they are only a list.
+        """
         lines = [line for line in NUMBERED_HEADING.finditer(self.text) if self.is_preformatted(line.start("title"))]
         if not any(line["subsection"] for line in lines):
             return []
@@ -4905,7 +4951,7 @@ class Document:
 
     @cached_property
     def line_starts(self) -> list[int]:
-        """And last, where the text ends."""
+        """The offset of each line, and at the end the length of the text."""
         lines = io.StringIO(self.text, newline="")
         return list(accumulate(map(len, lines), initial=0))
 
@@ -4959,7 +5005,7 @@ class Document:
         return text.replace(FILLER, "") if self.is_markdown else text
 
     def reach(self, start: int, size: int) -> int:
-        """The offset up to which that many characters are shown, and at least one."""
+        """The offset at which `size` characters have been shown, not counting filler. It advances by at least one."""
         size = max(size, 1)
         if not self.is_markdown or FILLER not in self.text[start : start + size]:
             return start + size
@@ -4972,7 +5018,7 @@ class Document:
 
     @cached_property
     def passages(self) -> dict[Span, str]:
-        """The page in spans of a paragraph or a few, none across a heading or a term, each as a search sees it."""
+        """The searchable text of each passage, by its span. No passage runs across a heading or a term."""
         starts = {section.start for section in chain(self.headings, self.entries)}
         passages = {}
         for start, end in pairwise(sorted({0, *starts, len(self.text)})):
@@ -5000,7 +5046,7 @@ class Part:
     end: int
 
     def between(self, start: int, end: int) -> Part:
-        """What this part has of another stretch."""
+        """The overlap of this part with another stretch."""
         return Part(self.document, max(start, self.start), min(end, self.end))
 
     def headings(self) -> list[Section]:
@@ -5020,7 +5066,7 @@ class Part:
         return self.document.shown(self.document.text[self.start : self.end])
 
     def text(self) -> str:
-        """With any fence that its ends split opened and closed again."""
+        """The part as Markdown. A block of code that one of its ends cuts through is opened or closed again."""
         document = self.document
         text = self.shown()
         if fence := document.fence_at(self.start):
@@ -5056,7 +5102,7 @@ class Part:
             rest = rest.between(piece.end, rest.end)
 
     def split(self) -> Iterator[Part]:
-        """Into passages: short paragraphs are joined, and long ones are cut into pieces of like size."""
+        """Divide the part into passages: short paragraphs are joined, and long ones are cut into even pieces."""
         start = size = 0
         for paragraph in self.paragraphs():
             if not size:
@@ -5067,7 +5113,8 @@ class Part:
                 yield self.between(start, paragraph.end)
             elif paragraph.end == self.end or (size > SHORTEST_PASSAGE_CHARS and added > LEAD_IN_CHARS):
                 even_size = size / math.ceil(size / PASSAGE_CHARS)
-                yield from self.between(start, paragraph.end).pieces(int(even_size * 1.2))  # to end at a sentence
+                # The slack lets a piece end at a sentence.
+                yield from self.between(start, paragraph.end).pieces(int(even_size * 1.2))
                 size = 0
 
     def completed(self, most: float) -> Part:
@@ -5104,7 +5151,7 @@ class Part:
         return join_filled(" > ", path, *terms)
 
     def labelled(self, lines: str = "") -> str:
-        """Under a label that marks the gap before it, and says where it is."""
+        """The text under a label that marks the gap before it, and says where in the page it is."""
         label = join_filled(" | ", self.path(), lines, f"offset={self.start}")
         table_head = self.document.table_head(self.start)
         return f"[… {label}]\n{table_head}{self.text()}".rstrip()
@@ -5120,11 +5167,11 @@ QUERY_WORD = re.compile(
       | [^ \u3040-\u9fff\u0e00-\u109f\u1780-\u17ff]+""",
     re.X,
 )
-MAX_QUERY_GRAMS = 400  # each is a pass over the page
+MAX_QUERY_GRAMS = 400  # each n-gram costs a pass over the page
 MAX_CANDIDATES = 60
-SATURATION = 0.9  # this and the next are BM25's k1 and b
+SATURATION = 0.9  # this is BM25's k1, and LENGTH_PENALTY is its b
 LENGTH_PENALTY = 0.75
-FEWEST_TEXTS = 20  # on a shorter page, no word is known to be common
+FEWEST_TEXTS = 20  # with fewer passages than this, no word is known to be common
 WORD_SHARE = 0.6  # any text shares a few n-grams with any query, so a word counts only if this much of it is there
 
 # An answer often stands next to the words asked for, so a passage gets these shares of its neighbours' scores.
@@ -5136,10 +5183,10 @@ LATER_HIT_FACTOR = 0.94  # each hit of a search counts this much less than the o
 WEAKEST_SHARE = 0.4  # the share of the best score that a passage needs
 WEAKEST_SHARE_STEP = 0.005  # what is added to that share for each place down the ranking
 WHOLE_CHARS = 5_000  # the longest page, section, list or code that comes whole with the best passage
-WHOLE_SHARE = 0.7  # the most of a small reply that it may take
+WHOLE_SHARE = 0.7  # the largest share of a small reply that the best passage may take
 SHORT_HIT_CHARS = 3_000  # the longest top hit that is given whole
 
-# The words that make a question of a topic, in English and German. In other languages, being common discounts them.
+# The words that only frame a question, in English and German. In other languages, BM25 discounts them as common.
 QUESTION_WORDS = word_set("""
     a about all an and any are as at be been by can could did do does don for from get has have how i if in into is it
     its list many me much my not of on or s should t tell than that the their there these they this to us use used using
@@ -5149,12 +5196,12 @@ QUESTION_WORDS = word_set("""
 SPACED_WORD = re.compile(r"[^\s,;/'’\u0e00-\u109f\u1780-\u17ff\u3000-\u9fff\uff00-\uffef]+")
 WORD_ENDING = re.compile(r"(?<=\w{4})\w{1,3}$")
 
-Word = list[str]  # as character n-grams, which match its inflections and compounds with no dictionary
+Word = list[str]  # a word's character n-grams, which match its inflections and compounds with no dictionary
 
 
 def folded(text: str) -> str:
     """Text as it is compared: without case, accents or punctuation, and with a space around every word."""
-    chunks = re.findall(r"(?s).{1,500}", text)  # a run of accents takes quadratic time
+    chunks = re.findall(r"(?s).{1,500}", text)  # normalizing a long run of accents at once takes quadratic time
     decomposed = "".join(unicodedata.normalize("NFKD", chunk) for chunk in chunks)
     letters = ACCENTS.sub("", decomposed).casefold()
     return f" {PUNCTUATION.sub(' ', letters).strip()} "
@@ -5165,7 +5212,7 @@ def slug(text: str) -> str:
     return folded(text).replace(" ", "")
 
 
-def grams(text: str, size: int) -> list[str]:
+def character_ngrams(text: str, size: int) -> list[str]:
     starts = range(len(text) - size + 1)
     return [text[at : at + size] for at in starts] or [text]
 
@@ -5175,12 +5222,12 @@ def query_words(query: str) -> Iterator[Word]:
     telling = [word for word in words if word not in QUESTION_WORDS]
     for match in QUERY_WORD.finditer(" ".join(telling or words)):
         if match["ideographs"]:  # where words have no spaces between them, any run of characters may be one
-            yield from ([pair, pair, *pair] for pair in grams(match[0], 2))
+            yield from ([pair, pair, *pair] for pair in character_ngrams(match[0], 2))
         elif match["unspaced"]:
-            yield from (grams(run, 3) for run in grams(match[0], 4))
+            yield from (character_ngrams(run, 3) for run in character_ngrams(match[0], 4))
         else:
-            size = 3 if match["abjad"] else 4  # words without vowels are shorter
-            yield grams(f" {match[0]} ", size)[:30]
+            size = 3 if match["abjad"] else 4  # Arabic and Hebrew write no vowels, so their words are shorter
+            yield character_ngrams(f" {match[0]} ", size)[:30]
 
 
 def bm25(words: list[Word], texts: list[str]) -> list[float]:
@@ -5195,7 +5242,7 @@ def bm25(words: list[Word], texts: list[str]) -> list[float]:
         counts = list(map(str.count, texts, repeat(gram)))
         holders = len(texts) - counts.count(0)
         rarity = math.log((population + 1) / (holders + 0.5))
-        weight = rarity / math.sqrt(word_size)  # or a long word would outweigh a rare one
+        weight = rarity / math.sqrt(word_size)  # otherwise a long word would outweigh a rare one
         for index, times in enumerate(counts):
             if times:
                 scores[index] += weight * times / (times + norms[index])
@@ -5218,9 +5265,9 @@ def scores_in_context(scores: list[float], parts: Iterable[Part]) -> Iterator[fl
             yield (score + previous * SHARE_OF_PREVIOUS + following * SHARE_OF_NEXT) * LATER_HIT_FACTOR**order
 
 
-def rank(query: str, passages: Mapping[str, Part]) -> list[Part]:
+def rank_passages(query: str, passages: Mapping[str, Part]) -> list[Part]:
     """The passages that match a query, the best first."""
-    words = fitting(query_words(query), MAX_QUERY_GRAMS, len)
+    words = first_that_fit(query_words(query), MAX_QUERY_GRAMS, len)
     texts = list(passages)
     if not shares_a_word(words, texts):
         return []
@@ -5259,16 +5306,16 @@ def absent_words(query: str, scopes: list[Part]) -> list[str]:
 
 
 def absence_notes(place: str, words: list[str]) -> list[str]:
-    return [f"Not in {place}: {clip(literal(', '.join(words)), 80)}."] if words else []
+    return [f"Not in {place}: {clip(escape_line(', '.join(words)), 80)}."] if words else []
 
 
-def narrowed(passage: Part, query: str, excess: int) -> Part:
-    """The best piece of a passage that is too long by so many characters."""
+def best_piece(passage: Part, query: str, excess: int) -> Part:
+    """The passage, or its best piece if it is too long by `excess` characters."""
     if excess <= 0:
         return passage
     room = len(passage.text()) - excess
     pieces = list(passage.pieces(max(20, room * 2 // 3)))
-    best = rank(query, {piece.searchable(): piece for piece in pieces}) or pieces
+    best = rank_passages(query, {piece.searchable(): piece for piece in pieces}) or pieces
     return best[0]
 
 
@@ -5281,17 +5328,17 @@ def choose_passages(ranked: list[Part], query: str, budget: int, measure: Callab
 
     chosen: list[Part] = []
     most = min(WHOLE_CHARS, budget * WHOLE_SHARE)
-    best = narrowed(ranked[0], query, cost(ranked[0]) - budget)
+    best = best_piece(ranked[0], query, cost(ranked[0]) - budget)
     for place, part in enumerate([best, *ranked[1:]]):
         for form in (part.completed(most / (1 + place / 2)), part):
-            wider = merged([*chosen, form])
+            wider = merge_touching([*chosen, form])
             if sum(map(cost, wider)) <= budget:
                 chosen = wider
                 break
     return chosen
 
 
-def merged(parts: Iterable[Part]) -> list[Part]:
+def merge_touching(parts: Iterable[Part]) -> list[Part]:
     """Each document's parts in their order, with those that touch made one."""
     result: list[Part] = []
     for part in sorted(parts, key=lambda part: (id(part.document), part.start)):
@@ -5339,7 +5386,7 @@ MARKUP_CHARSET = re.compile(
         \s*+=\s*+["']?\s*+([\w:.-]+)""",
     re.I | re.S | re.X,
 )
-FEW_LOST_CHARACTERS = 3  # or one in 500; up to here a page in the wrong charset can still be read
+FEW_LOST_CHARACTERS = 3  # a page in the wrong charset is still read if it loses this many, or one in 500
 HTML_START = re.compile(r"\s*+(?:<(?:\?xml|!--)[^>]*+>\s*+)*+<(?:!doctype html|html|head|body)", re.I)
 MARKDOWN_PATH = re.compile(r"\.(?:md|markdown|mdx)$|\bllms[\w-]*\.txt$", re.I)
 TEXT_PATH = re.compile(
@@ -5347,10 +5394,11 @@ TEXT_PATH = re.compile(
     r"|mdx|mjs|nix|patch|py|pyi|rb|rs|rst|sh|sql|swift|tex|toml|ts|tsv|tsx|txt|xml|yaml|yml|zig)(?:\.gz)?$",
     re.I,
 )
-TEASER_CHARS = 4_000  # a longer page that is marked as paid is nearly always given whole
+MAX_PAYWALL_TEASER_CHARS = 4_000  # a longer page that is marked as paid is nearly always given whole
 CSV_CELL = re.compile(r"\w[^,;\t]*")
 DOCUMENT_PATH = re.compile(r"\.(?:docx?|xlsx?|pptx?|od[tsp]|rtf|epub)$", re.I)
-UNSEEN_CHARACTERS = re.compile("[\0\U000e0000-\U000e007f]+")  # text that models read and people don't see
+# NULs and tag characters, which models read and people don't see.
+UNSEEN_CHARACTERS = re.compile("[\0\U000e0000-\U000e007f]+")
 
 
 def web_charset(label: str) -> str:
@@ -5369,13 +5417,14 @@ class Page:
     document: Document
     facts: Facts = field(default_factory=Facts)
     omitted: frozenset[str] = frozenset()  # the ids of text outside the main content
-    warning: str = ""  # for the header of every reply
+    warning: str = ""  # it is shown in the header of every reply
     doubt: str = ""  # why this may not be the page that was asked for
     refresh: str = ""  # the URL that it sends the reader on to
     is_second_hand: bool = False  # others made the Markdown, so the page's ids and terms are lost
-    html: Download | None = None  # what its main content was selected from
+    html: Download | None = None  # the download from which its main content was selected
     in_full: Page | None = None  # the full page, where this lacks something that a request seeks
-    given_offsets: set[int] = field(default_factory=set)  # those that replies have given out for this reading
+    # The offsets that replies have given out for this reading of the page.
+    given_offsets: set[int] = field(default_factory=set)
 
     @property
     def has_more(self) -> bool:
@@ -5399,7 +5448,7 @@ def with_warning(page: Page, warning: str) -> Page:
 
 @dataclass(frozen=True)
 class Download:
-    """What a converter takes."""
+    """A downloaded file, as a converter takes it."""
 
     url: str
     reader: str
@@ -5413,14 +5462,15 @@ class Download:
         return unquote(path.rpartition("/")[2])
 
     def charsets(self) -> Iterator[str]:
-        """Those that its BOM, its header and its markup declare, in the order in which browsers believe them."""
+        """The charsets that its BOM, its header and its markup declare, in the order in which browsers trust them."""
         yield from (name for bom, name in BOMS.items() if self.body.startswith(bom))
         yield from map(web_charset, HEADER_CHARSET.findall(self.content_type))
         if re.search("html|xml|^$", self.content_type):
             start = self.body[:65536].decode("latin-1")
             labels = (match[1] for match in MARKUP_CHARSET.finditer(start))
             names = map(web_charset, islice(filter(None, labels), 5))
-            yield from (name for name in names if "utf-16" not in name)  # we have just read it as ASCII
+            # Markup that could be read as ASCII is not UTF-16.
+            yield from (name for name in names if "utf-16" not in name)
 
     @cached_property
     def charset(self) -> str:
@@ -5430,12 +5480,12 @@ class Download:
         return self.body[:most].decode(self.charset or "utf-8", "replace")
 
     def page(self, document: Document, facts: Facts, **more: Any) -> Page:
-        """A page that states no title has its first heading, or else its file's name."""
+        """Make the page. If it states no title, it gets its first heading, or else its file's name."""
         if not facts.title:
             titles = (heading.title for heading in document.headings)
             facts = replace(facts, title=next(titles, self.file_name))
         page = Page(self.url, self.reader, document, facts, **more)
-        if facts.is_paid and len(document.text) < TEASER_CHARS:
+        if facts.is_paid and len(document.text) < MAX_PAYWALL_TEASER_CHARS:
             return with_warning(page, "The page says that it is not free to read, so this may be only its start.")
         return page
 
@@ -5450,7 +5500,7 @@ class StandIn:
     name: str
     title: str
     phrase: str
-    most_chars: int = 500  # a longer page with this title is about these things
+    most_chars: int = 500  # a longer page with such a title is an article on the subject
 
     def is_title(self, title: str) -> bool:
         return bool(re.fullmatch(rf"\W*+(?:{self.title})\W*", title, re.I))
@@ -5485,12 +5535,12 @@ STAND_INS = (
         most_chars=SHELL_CHARS,  # guides to loading have this title too
     ),
 )
-MENTION_CHARS = 400  # a longer page only mentions the phrase
+MENTION_CHARS = 400  # a longer page with such a phrase only mentions it
 SUSPECT_CHARS = 20_000  # no stand-in is longer, even with its links
 
 
 def stand_in_for(page: Page, text: str, leniency: int) -> StandIn | None:
-    """`leniency` multiplies the length up to which a title is believed."""
+    """The stand-in that a page seems to be. `leniency` multiplies the length up to which a title decides that."""
     titles = re.split(r" [|·–-] ", page.facts.title[:200])
     titles.append(text[:200].partition("\n")[0])
     for stand_in in STAND_INS:
@@ -5550,7 +5600,7 @@ def document_of(conversion: Conversion) -> Document:
 def html_page(download: Download) -> Page:
     html = download.text()
     if re.match(r"\s*[\[{]", html) and parse_json(html) is not None:
-        return text_page(download)  # JSON under the wrong label
+        return text_page(download)  # it is JSON that the server labelled as HTML
     conversion = convert_html(html, download.url, full_page=download.full_page)
     document = document_of(conversion)
     if conversion.refresh:
@@ -5571,7 +5621,7 @@ def header_row(table: str) -> str:
 
 
 def text_page(download: Download) -> Page:
-    """A file as it is."""
+    """Make a page of a text file, unaltered."""
     text = download.text()
     if not text.strip():
         raise Failure("the page is blank")
@@ -5587,7 +5637,7 @@ def text_page(download: Download) -> Page:
 
 
 def is_binary(start: str) -> bool:
-    """A stray control character doesn't make it so."""
+    """Whether the start of a file has too many control characters to be text."""
     controls = len(re.findall("[\0-\x06]", start))
     return controls > max(1, len(start) // 100)
 
@@ -5604,13 +5654,13 @@ LINK_DEFINITION = re.compile(r"^(?P<name> {0,3}\[(?!\^)[^\]\n]{1,200}\]: *+)(?P<
 SKIP_LINK = re.compile(r"^(?: *+\[[^\[\]\n]*+\]\(#[^()\n]*+\))++ *+\n", re.M)
 PAGE_NUMBER = re.compile(r"(?:[?&](?:page|paged|pg)=|/page[/-]?)(?P<number>\d{1,5})(?!\w)")
 DOUBTED_LINK_SHARE = 0.13  # an outside reader's page with more in bare links is usually mostly navigation
-# An outside reader doesn't tell the status, and being wrong about its page only starts the next tier.
+# An outside reader hides the site's status, and a false alarm only starts the next tier, so we suspect longer pages.
 OUTSIDE_LENIENCY = 6
 RAW_BYTES = re.compile(r"%PDF-|.{0,99}(?:[\x01-\x06]|\ufffd.{0,9}\ufffd)")
 UNCONVERTED = re.compile(r"""<\?xml|<rss|<feed|[\[{]\s*+["{]|# .*+\s++## Metadata\n""")
 
 
-def cleaned(markdown: str) -> str:
+def without_unseen_characters(markdown: str) -> str:
     return UNSEEN_CHARACTERS.sub("", re.sub(r"\r\n?", "\n", markdown)).strip("\n")
 
 
@@ -5627,7 +5677,7 @@ def take_front_matter(markdown: str) -> tuple[str, Facts]:
 
 
 def take_json_ld(markdown: str) -> tuple[str, Facts]:
-    """Cloudflare's converter ends a page with a fence that holds its JSON-LD, one script to a line."""
+    """Split off the last fence, if it holds the page's JSON-LD. Cloudflare's converter puts one script on each line."""
     before, opening, rest = markdown.rpartition("```json\n")
     code, _, after = rest.partition("\n```")
     is_example = after.strip() or before.rstrip().endswith(":")
@@ -5641,15 +5691,15 @@ def first_stated(*sources: Facts) -> Facts:
     return Facts(**{name: value for facts in reversed(sources) for name, value in vars(facts).items() if value})
 
 
-def relinked(match: Match, locate: Callable[[str], str]) -> str:
-    """Of a link that leads to no other page, only the label stays."""
+def with_absolute_target(match: Match, locate: Callable[[str], str]) -> str:
+    """Make a link's target absolute. A link that leads to no other page becomes its label."""
     if not match["target"]:
         return match[0]
     before = match.string[match.start() - 1 : match.start()]
-    if before.isalnum() and mask_link(match) == match[0]:  # as in handlers[name](event)
+    if before.isalnum() and mask_link(match) == match[0]:  # this is code, like handlers[name](event)
         return match[0]
     opening = match["opening"]
-    label = INLINE_MARKUP.sub(partial(relinked, locate=locate), match["label"])
+    label = INLINE_MARKUP.sub(partial(with_absolute_target, locate=locate), match["label"])
     target = re.split(" [\"']", match["target"])[0].strip(" <>")
     if re.match("#|javascript:|data:", target, re.I):
         return label if opening == "[" else ""
@@ -5658,13 +5708,13 @@ def relinked(match: Match, locate: Callable[[str], str]) -> str:
 
 
 def with_absolute_links(markdown: str, locate: Callable[[str], str]) -> str:
-    """`locate` gives the URL for a link's target."""
+    """Make all the links absolute. `locate` gives the URL for a link's target."""
 
     def definition(match: Match) -> str:
         name, target = match.groups()
         return name + (locate(target) or target)
 
-    markdown = Document(markdown).rewritten(INLINE_MARKUP, partial(relinked, locate=locate))
+    markdown = Document(markdown).rewritten(INLINE_MARKUP, partial(with_absolute_target, locate=locate))
     return Document(markdown).rewritten(LINK_DEFINITION, definition)
 
 
@@ -5676,7 +5726,7 @@ def page_number(url: str) -> tuple[str, int]:
 
 
 def linked_next_page(markdown: str, url: str) -> str:
-    """rel=next is lost in Markdown, but a link to this address with the next number says as much."""
+    """A link to this address with the next page number. It stands in for rel=next, which Markdown loses."""
     series, current = page_number(url)
     targets = re.findall(r"\]\((http[^()\s]++)\)", markdown)
     for target in filter(PAGE_NUMBER.search, targets):
@@ -5697,14 +5747,14 @@ def without_label(match: Match) -> str:
 
 
 def is_no_text(line: str) -> bool:
-    """A linked heading is text, though it has only a link."""
+    """Whether a line is blank or only links. A heading counts as text even if it is a link."""
     if line.startswith("#"):
         return False
     return not line.strip() or is_bare_link(line)
 
 
 def without_link_runs(markdown: str) -> str:
-    """Menus stand before and after the text, but links that its last line leads up to are part of it."""
+    """Drop the menus before and after the text. Links that a last heading or a colon introduces stay."""
     lines = list(dropwhile(is_no_text, markdown.split("\n")))
     if not lines:
         return markdown.strip()
@@ -5728,14 +5778,14 @@ def doubt_about(markdown: str) -> str:
 
 
 def tidied_page(download: Download, markdown: str, stated: Facts, *, has_json_ld: bool = True) -> Page:
-    """Markdown of a whole page, without what is not for reading."""
-    markdown, front = take_front_matter(cleaned(markdown))
+    """Make a page of Markdown that others wrote, without its front matter, skip links and menus."""
+    markdown, front = take_front_matter(without_unseen_characters(markdown))
     markdown, described = take_json_ld(markdown) if has_json_ld else (markdown, Facts())
     markdown = Document(markdown).rewritten(SKIP_LINK, lambda _: "")
     links = markdown.count("](") + markdown.count("]:")
-    if links * len(download.url) > most_chars(download.body):
+    if links * len(download.url) > expansion_limit(download.body):
         raise Failure("its links expand to many times its size; try another source")
-    markdown = with_absolute_links(markdown, partial(absolute, download.url))
+    markdown = with_absolute_links(markdown, partial(absolute_url, download.url))
     next_page = linked_next_page(markdown, download.url)
     facts = first_stated(stated, front, described, Facts(next_page=next_page))
     markdown = without_link_runs(markdown)
@@ -5763,7 +5813,7 @@ ENTRY_LINKS = (
 ENCLOSURE = "enclosure/@url | *[@rel='enclosure']/@href"
 # Feeds write an emoji as two halves of a UTF-16 pair, which XML forbids and libxml2 turns into broken text.
 SURROGATE_REFERENCE = re.compile(r"&#(?:5529[6-9]|55[3-9]\d\d|5[67]\d{3}|x[dD][89a-fA-F][0-9a-fA-F]{2});")
-MAX_FEED_ENTRIES = 5_000  # each is a conversion of its own
+MAX_FEED_ENTRIES = 5_000  # each entry costs a conversion of its own
 
 
 def optional_module(name: str, kind: str, extra: str, package: str) -> Any:
@@ -5775,7 +5825,7 @@ def optional_module(name: str, kind: str, extra: str, package: str) -> Any:
 
 
 def title_key(line: str) -> tuple[str, bool, bool]:
-    """Bookmarks often leave out their section's number. A sentence's last word on a line of its own is no title."""
+    """A key that matches a bookmark to its line. It ignores the section number, but not the marks of a sentence."""
     title = SECTION_NUMBER.sub("", line.strip())
     return slug(title), title[:1].islower(), title.endswith(".")
 
@@ -5790,18 +5840,18 @@ def with_bookmarks(text: str, bookmarks: list[tuple[int, str]]) -> str:
             level, _ = waiting.pop(title_key(line))
             written.append(heading_line(level, line))
         elif line.strip():
-            written.append(literal(line))
+            written.append(escape_line(line))
     unplaced = [heading_line(*bookmark) for bookmark in waiting.values()]
     return "\n".join(unplaced + written).replace("\n\n\n", "\n\n").strip()
 
 
 def heading_line(level: int, title: str) -> str:
     hashes = "#" * min(level + 1, 6)
-    return f"\n{hashes} {literal(title)}\n"
+    return f"\n{hashes} {escape_line(title)}\n"
 
 
 def pdf_document(texts: list[str], bookmarks: Mapping[int, list[tuple[int, str]]]) -> Document:
-    """Bookmarks are the headings, and where there are none the pages are."""
+    """Join a PDF's pages. Its bookmarks become the headings, or if it has none, its page numbers do."""
     markdown = io.StringIO()
     anchors = {}
     entries = []
@@ -5839,7 +5889,7 @@ def pdf_page(download: Download) -> Page:
 
 def require_pdf_text(texts: list[str]) -> str:
     """Refuse a scan, and warn of pages with no text. A short line that pages share, but for its numbers, is a stamp."""
-    pages_by_letters = Counter(re.sub(r"[\W\d]+", "", text) if len(text) < LINE_CHARS else None for text in texts)
+    pages_by_letters = Counter(re.sub(r"[\W\d]+", "", text) if len(text) < MAX_LINE_CHARS else None for text in texts)
     stamped = sum(pages for letters, pages in pages_by_letters.items() if letters and pages > 1)
     empty = pages_by_letters[""] + stamped
     if empty == len(texts):
@@ -5847,8 +5897,8 @@ def require_pdf_text(texts: list[str]) -> str:
     return f"{empty} of {len(texts)} pages have no text. If they are scans, what they say is not here." if empty else ""
 
 
-def anchored(markdown: str) -> Document:
-    """Markdown marks a place that links point to with an empty element of HTML."""
+def document_with_anchors(markdown: str) -> Document:
+    """Make a document whose anchors are the empty <a name> elements in its Markdown, which are removed."""
     marked = Document(markdown).rewritten(EMPTY_ANCHOR, lambda match: f"{FILLER}{match['name']}{FILLER}")
     pieces = marked.split(FILLER)
     texts, names = pieces[::2], pieces[1::2]
@@ -5865,11 +5915,11 @@ def office_page(download: Download) -> Page:
         raise Failure(f"this is a binary file, and no document that can be read ({cause})") from None
     if not markdown.strip():
         raise Failure("the document has no text")
-    return download.page(anchored(cleaned(markdown)), Facts())
+    return download.page(document_with_anchors(without_unseen_characters(markdown)), Facts())
 
 
 def cell_text(value: Json) -> str:
-    """Notebooks keep text whole or as a list of lines, and tracebacks with their colours."""
+    """A notebook's text, which it keeps whole or as a list of lines, without terminal colours."""
     return re.sub(r"\x1b\[[\d;]*m", "", "".join(value)).strip("\n")
 
 
@@ -5877,7 +5927,7 @@ def cell_blocks(cell: Json, language: str) -> Iterator[str]:
     source = cell_text(cell["source"])
     if cell["cell_type"] != "code":
         source = re.sub(r"data:[\w/+]++;base64,[\w+/=]++", "data:", source)
-        yield Document(source).whole().text()  # which closes its fences
+        yield Document(source).whole().text()  # this closes any fence that the cell left open
     elif source:
         yield fenced(source, language)
     for output in cell.get("outputs", ()):
@@ -5888,11 +5938,11 @@ def cell_blocks(cell: Json, language: str) -> Iterator[str]:
         if "text/html" in data and text[:1] in "<":  # the plain text is missing, or only names an object
             rendered = rendered or convert_html(cell_text(data["text/html"]), "", full_page=True).markdown
         if rendered:
-            yield f"Output:\n\n{nested(rendered)}"
+            yield f"Output:\n\n{as_nested_post(rendered)}"
         elif text:
             yield f"Output:\n\n{fenced(text)}"
         else:
-            yield f"[Output: {literal(', '.join(data))}]"
+            yield f"[Output: {escape_line(', '.join(data))}]"
 
 
 def notebook_page(download: Download) -> Page:
@@ -5902,7 +5952,7 @@ def notebook_page(download: Download) -> Page:
         about = notebook["metadata"].get("language_info", {})
         language = re.sub(r"[^\w+#]", "", about.get("name", ""))
         blocks = [block for cell in cells for block in cell_blocks(cell, language)]
-    except (AttributeError, LookupError, TypeError):  # JSON of some other kind
+    except (AttributeError, LookupError, TypeError):  # it is JSON of some other kind
         return text_page(download)
     return download.page(Document(join_filled("\n\n", *blocks) or "The notebook is empty."), Facts())
 
@@ -5925,7 +5975,7 @@ def feed_text(element: Any) -> str:
 
 
 def feed_html(element: Any) -> str:
-    """RSS holds HTML. Atom says what it holds, and by default that is text."""
+    """The content of a feed's element as HTML. RSS always holds HTML, and Atom holds text unless it says otherwise."""
     kind = element.get("type", "text" if "Atom" in element.tag else "html")
     if kind == "xhtml":
         return etree.tostring(element, encoding="unicode", with_tail=False)
@@ -5935,18 +5985,18 @@ def feed_html(element: Any) -> str:
 def feed_link(entry: Any, url: str, *paths: str) -> str:
     """The address at the first of these XPaths that has one."""
     references = filter(None, (entry.xpath(f"normalize-space({path})") for path in paths))
-    return next((link_target(absolute(url, reference)) for reference in references), "")
+    return next((link_target(absolute_url(url, reference)) for reference in references), "")
 
 
 def feed_entry(entry: Any, url: str) -> str:
     link = feed_link(entry, url, *ENTRY_LINKS)
     date = short_date(field_text(entry, "pubDate", "published", "updated", "date"))
-    about = join_filled(", ", literal(date), link, feed_link(entry, url, ENCLOSURE))
+    about = join_filled(", ", escape_line(date), link, feed_link(entry, url, ENCLOSURE))
     content = feed_field(entry, "encoded", "content", "description", "summary", "*/{*}description")
     body = convert_html(feed_html(content), link or url, full_page=True).markdown
     title = unescape(field_text(entry, "title")[:500])
-    heading = f"## {literal(title) or '(no title)'}"
-    return join_filled("\n\n", heading, about, nested(body))
+    heading = f"## {escape_line(title) or '(no title)'}"
+    return join_filled("\n\n", heading, about, as_nested_post(body))
 
 
 def feed_page(download: Download) -> Page:
@@ -5957,7 +6007,7 @@ def feed_page(download: Download) -> Page:
     if not entries:
         return text_page(download)
     written = (feed_entry(entry, download.url) for entry in entries[:MAX_FEED_ENTRIES])
-    texts = fitting(written, most_chars(download.body), len)
+    texts = first_that_fit(written, expansion_limit(download.body), len)
     if len(texts) < len(entries):
         texts.append(f"[Cut: only the first {len(texts):,} of {len(entries):,} entries are here.]")
     document = Document("\n\n".join(texts))
@@ -5965,14 +6015,14 @@ def feed_page(download: Download) -> Page:
     return download.page(document, facts, warning=require_legible(download, document))
 
 
-def nested(markdown: str) -> str:
-    """A post, made unable to pose as another post or to swallow the next: headings lowered, fences closed."""
+def as_nested_post(markdown: str) -> str:
+    """Lower a post's headings and close its fences, so that it can't pose as another post or swallow the next."""
 
     def lowered(match: Match) -> str:
         hashes = "#" * min(heading_level(match) + 2, 6)
         return f"{hashes} {match['title'] or match['underlined']}"
 
-    markdown = Document(cleaned(markdown)).rewritten(HEADING_LINE, lowered)
+    markdown = Document(without_unseen_characters(markdown)).rewritten(HEADING_LINE, lowered)
     return Document(markdown).whole().text()
 
 
@@ -5981,7 +6031,7 @@ def nested(markdown: str) -> str:
 Converter = Callable[[Download], Page]
 MARKUP_EFFORT = 8  # a byte of a feed, a notebook or Markdown may cost as much as this many of plain text
 DOCUMENT_START = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"{\\rtf")
-# Shown unaltered with full_page.
+# The formats that are rendered as Markdown, by how they begin. With full_page they are shown unaltered.
 RENDERED_FORMATS: dict[str, Converter] = {
     r"""\s*+\{\s*+"(?:cells|nbformat|metadata)"\s*+:""": notebook_page,
     r"\s*+(?:<[?!][^>]*+>[\s\]>]*+)*+<(?:rss|feed|rdf:RDF)\b": feed_page,
@@ -5989,7 +6039,7 @@ RENDERED_FORMATS: dict[str, Converter] = {
 
 
 def converter_for(download: Download) -> Converter:
-    """By how the download begins, and only then by its label, which is often wrong."""
+    """Choose a converter by how the download begins, and only then by its content type, which is often wrong."""
     label, start = download.content_type, download.text(2000)
     if start.lstrip().startswith("%PDF-") or ("pdf" in label and "%PDF-" in start):
         return pdf_page
@@ -6006,7 +6056,7 @@ def converter_for(download: Download) -> Converter:
     return offered_page if "markdown" in label and not is_file else text_page
 
 
-def effort(download: Download, converter: Converter) -> float:
+def conversion_effort(download: Download, converter: Converter) -> float:
     """What a conversion may cost, in bytes of plain text that would take as long."""
     if converter in (pdf_page, office_page):
         return math.inf  # their libraries have no bound on time or memory
@@ -6023,9 +6073,9 @@ def effort(download: Download, converter: Converter) -> float:
 # Writes text, links and code as CommonMark, so that a stranger's text stays text.
 # ---------------------------------------------------------------------------------------------------------------------
 
-SITE = re.compile(r"https?://[^/?#]+")
+URL_ORIGIN = re.compile(r"https?://[^/?#]+")
 PLAIN_PATH = re.compile(r"(?:/[\w%-][\w%.-]*+)++/?")
-ADDRESS = re.compile(r"(?i:https?|ftp|mailto):|[^:/]*+(?:/|$)")
+USABLE_ADDRESS = re.compile(r"(?i:https?|ftp|mailto):|[^:/]*+(?:/|$)")
 LOOKS_INLINE = re.compile(
     r"""[\\`*_<&\]~](?:
         (?<=\\)(?![^\W_]|\s) | (?<=`) | (?<=\*)(?:(?<!\s\*)|(?!\s)) | (?<=_)(?<![^\W_]_)(?<!__)_*(?=\S) | (?<=~)(?=~)
@@ -6036,20 +6086,20 @@ LOOKS_LIKE_BLOCK = re.compile(
     r"(?:\d{1,9}(?=[.)](?: |$))|(?=#{1,6}(?: |$)|>|[-+*](?: |$)|[-=_*|: ]+$(?<![|:])|[-|: ]{3,}$|\[[^\]]{1,999}\]:))"
 )
 UNSAFE_IN_URL = re.compile(r"[\s<>\\|`\x00-\x1f()]")
-BALANCED = re.compile(r"[^()]*+(?:\([^()]*+\)[^()]*+)*+")
+BALANCED_PARENTHESES = re.compile(r"[^()]*+(?:\([^()]*+\)[^()]*+)*+")
 
 
-def absolute(base: str, reference: str) -> str:
+def absolute_url(base: str, reference: str) -> str:
     """The URL that a reference names, or nothing if it is malformed or is no address, like data: or javascript:."""
     url = reference.strip()
-    if PLAIN_PATH.fullmatch(url) and (site := SITE.match(base)):
-        url = site[0] + url  # the commonest kind, at a tenth of the cost
+    if PLAIN_PATH.fullmatch(url) and (site := URL_ORIGIN.match(base)):
+        url = site[0] + url  # this is the commonest kind of link, and urljoin costs ten times as much
     elif not url.startswith(("https://", "http://")):
         try:
             url = urljoin(base, re.sub(r"[\x00-\x1f]", "", url))
         except ValueError:
             return ""
-    return url if len(url) <= MAX_URL_CHARS and ADDRESS.match(url) else ""
+    return url if len(url) <= MAX_URL_CHARS and USABLE_ADDRESS.match(url) else ""
 
 
 def escape_inline(text: str) -> str:
@@ -6061,7 +6111,7 @@ def escape_block(line: str) -> str:
     return f"{match[0]}\\{line[match.end() :]}" if match else line
 
 
-def literal(text: str) -> str:
+def escape_line(text: str) -> str:
     """Any text as one line of Markdown that reads as that text."""
     return escape_block(escape_inline(one_line(text)))
 
@@ -6070,7 +6120,7 @@ def link_target(url: str) -> str:
     """A URL that can neither end a Markdown link nor break out of it."""
     if not UNSAFE_IN_URL.search(url):
         return url
-    safe = "()" if BALANCED.fullmatch(url) else ""
+    safe = "()" if BALANCED_PARENTHESES.fullmatch(url) else ""
     return UNSAFE_IN_URL.sub(lambda match: quote(match[0], safe=safe), url)
 
 
@@ -6092,11 +6142,11 @@ def fenced(code: str, language: str = "") -> str:
 # and written out. Sizes count characters of text.
 # ---------------------------------------------------------------------------------------------------------------------
 
-LITTLE_TEXT = 300  # characters, as are all sizes here: a paragraph or two
-WORD_CHARS = 8  # up to here an element is a mark, a number or one word
-LABEL_CHARS = 100  # up to here an element is a label or a button, not text
-LINE_CHARS = 200  # a title, a question, or the line that signs a post, is no longer
-BOX_CHARS = 1500  # nor is a box beside the text
+SHORT_TEXT_CHARS = 300  # about a paragraph or two
+MAX_WORD_CHARS = 8  # the longest element that is only a mark, a number or one word
+MAX_LABEL_CHARS = 100  # the longest label or button
+MAX_LINE_CHARS = 200  # the longest title, question or signature
+MAX_BOX_CHARS = 1500  # the longest sidebar or note
 
 
 # --- Marks: what an element's tag and attributes say that it is ---
@@ -6108,7 +6158,7 @@ PRE = 1 << 3
 TABLE = 1 << 4
 CONTROL = 1 << 5
 GRAPHIC = 1 << 6  # it shows something, though it has no text
-MAIN = 1 << 7  # this and the next two are how a page points out its own content
+MAIN = 1 << 7  # with MAIN, ARTICLE and STORY a page points out its own content
 ARTICLE = 1 << 8
 STORY = 1 << 9
 CHROME = 1 << 10  # the site around the page
@@ -6119,7 +6169,7 @@ SMALL_CLUTTER = 1 << 14  # clutter if it has little text
 COMMENTS = 1 << 15
 PROFILE = 1 << 16
 HIDDEN = 1 << 17
-REVEALED = 1 << 18  # if it is hidden, then only until a click
+REVEALED = 1 << 18  # if it is hidden, a click shows it
 WIDGET = 1 << 19  # its text is for screen readers, or names a control
 GUTTER = 1 << 20
 FOOTNOTE = 1 << 21
@@ -6128,11 +6178,11 @@ CONTENTS = 1 << 23
 TABS = 1 << 24
 FORMULA = 1 << 25
 CODE = 1 << 26
-ADDED = 1 << 28  # this and the next are lines of a diff
-REMOVED = 1 << 29
-SIZELESS = 1 << 31  # its own text has no size, which hides no block within
-DOUBTFUL = 1 << 32  # clutter or not, by what it holds
-REMARK = 1 << 33  # a style sheet sets it apart from the name before it
+ADDED = 1 << 27  # ADDED and REMOVED mark the lines of a diff
+REMOVED = 1 << 28
+SIZELESS = 1 << 29  # its own text has a font size of 0, which does not hide the blocks within it
+MAYBE_CLUTTER = 1 << 30  # what it holds decides whether it is clutter
+REMARK = 1 << 31  # a parameter's type, which only a style sheet sets apart from its name
 OWN_CONTENT = ARTICLE | STORY
 SITE_WIDE = CHROME | CONSENT
 
@@ -6196,7 +6246,7 @@ SIGNS = {
     CODE: """
         <code> .code .fragment .mermaid .programlisting .whitespace-pre code-block codeblock crayon-pre source-code""",
     CONTROL: "<button> <noscript> [role=button]",
-    DOUBTFUL: "<aside> <form> <header> [aria-hidden=true] author signature",
+    MAYBE_CLUTTER: "<aside> <form> <header> [aria-hidden=true] author signature",
     REMARK: ".classifier",
     ADDED: "[data-diff=add] add added addition ins inserted",
     REMOVED: "[data-diff=remove] del deleted deletion remove removed",
@@ -6207,7 +6257,7 @@ STYLE_SIGNS = {
     CODE: re.compile(r"white-space:pre(?!-)|^(?=.*monospace).*white-space:pre"),
 }
 SIGN_ATTRIBUTES = word_set("aria-hidden class data-diff hidden itemprop role style type")
-SIGN_CHARS = 300  # the rest of a longer attribute is not read
+MAX_SIGN_CHARS = 300  # the rest of a longer attribute is not read
 ONLY_LETTERS = re.sub(rb"[^a-z]", b" ", bytes(range(256)))
 # Classes that tell a state, a style or a topic, not what the element is: has-sidebar, md:top-nav, tag-cookies.
 DESCRIBING_CLASS = re.compile(
@@ -6226,7 +6276,7 @@ def marks_by_sign() -> dict[str, int]:
 
 MARKS_BY_SIGN = marks_by_sign()
 TAG_MARKS = {sign.strip("<>"): marks for sign, marks in MARKS_BY_SIGN.items() if sign.startswith("<")}
-# Few names hold any of these words, and telling so takes a fraction of the time that reading them does.
+# The first word of each sign. Most classes have none of them, and checking that is far quicker than reading a class.
 FIRST_WORDS = frozenset(re.findall(r"(?<!\S)\.?([a-z]+)", " ".join(MARKS_BY_SIGN)))
 
 
@@ -6267,13 +6317,16 @@ def attribute_marks(attribute: str, value: str) -> int:
 
 # --- Parsing ---
 
-# Their text is never shown. libxml2 nests what follows <embed>, <source> and <wbr> in them, so those are absent.
-UNSEEN = word_set("audio canvas datalist desc iframe metadata noembed noframes rp script style template title video")
-FIELDS_AND_DRAWINGS = word_set("foreignobject select text textarea")  # their text is shown, but is no main content
+# The tags whose text is never shown. <embed>, <source> and <wbr> are absent, as libxml2 nests what follows in them.
+UNSEEN_TAGS = word_set(
+    "audio canvas datalist desc iframe metadata noembed noframes rp script style template title video"
+)
+# The text of these is shown, but is never main content.
+FIELDS_AND_DRAWINGS = word_set("foreignobject select text textarea")
 MAX_DEPTH = 120  # deeper elements become siblings, so that a walk of the tree may recurse
-UNWOUND_DEPTH = 90  # of those siblings
+UNWOUND_DEPTH = 90  # the depth at which those siblings are placed
 MAX_PARSER_STEPS = 300_000_000  # libxml2 searches all open elements at each tag that it cannot match
-GLANCE = 40  # elements: a rule looks no further, since each of many nested elements could set it off
+GLANCE_NODES = 40  # no rule looks at more elements, since each of many nested ones could set it off
 Attributes = Mapping[str, str]
 NO_ATTRS: Attributes = {}  # faster than the mapping that lxml gives for none
 UNLINKED = cast("Node", None)
@@ -6287,7 +6340,7 @@ class Node:
     children: Children
     attrs: Attributes = field(default_factory=dict)
     parent: Node = UNLINKED
-    index: int = 0  # among its parent's children
+    index: int = 0  # its place among its parent's children
     marks: int = 0
     holds: int = 0  # its own marks, and those of all within it
     size: int = 0
@@ -6335,7 +6388,7 @@ class Node:
                 stack += node.children[::-1]
 
     def glance(self) -> list[Node]:
-        return list(islice(self.walk(), GLANCE))
+        return list(islice(self.walk(), GLANCE_NODES))
 
     def anchors_within(self) -> list[str]:
         return [name for each in self.walk() for name in each.anchors]
@@ -6348,7 +6401,7 @@ class Node:
             node = node.parent
 
     def find(self, *tags: str) -> Node | None:
-        """The first element with one of these tags that a glance shows."""
+        """The first element with one of these tags, among the first few within this one."""
         return next((each for each in self.glance() if each.tag in tags), None)
 
     def is_within(self, *tags: str) -> bool:
@@ -6356,16 +6409,16 @@ class Node:
 
     def preceding(self) -> Node:
         """The nearest earlier siblings, as a group."""
-        start = max(0, self.index - GLANCE)
-        return bundle(self.parent.children[start : self.index])
+        start = max(0, self.index - GLANCE_NODES)
+        return loose_group(self.parent.children[start : self.index])
 
     def previous(self) -> Node:
         """The nearest earlier sibling with text, or an empty node."""
         earlier = self.preceding().parts()
-        return earlier[-1] if earlier else bundle([])
+        return earlier[-1] if earlier else loose_group([])
 
     def following(self) -> list[Node]:
-        later = self.parent.children[self.index + 1 : self.index + GLANCE]
+        later = self.parent.children[self.index + 1 : self.index + GLANCE_NODES]
         return [each for each in later if isinstance(each, Node)]
 
     def follows_text(self) -> bool:
@@ -6377,12 +6430,12 @@ class Node:
             each.holds |= marks
 
     def refill(self, children: Sequence[Node | str], size: int, prose: int) -> None:
-        """Replace what it holds, and keep the totals right."""
+        """Replace the children, and correct the totals of this element and those around it."""
         self.children = list(children)
         lost_size = self.size - size
         lost_prose = self.prose - prose
         for each in self.lineage() if lost_size or lost_prose else ():
-            if lost_prose > each.prose:  # this link did not count its text as prose
+            if lost_prose > each.prose:  # a link does not count its text as prose
                 lost_prose = each.prose
             each.size -= lost_size
             each.prose -= lost_prose
@@ -6393,24 +6446,24 @@ Children = list[Node | str]
 NodesById = dict[str, Node]
 
 
-def bundle(children: Sequence[Node | str]) -> Node:
-    """A node that holds these for a walk, and is not their parent."""
+def loose_group(children: Sequence[Node | str]) -> Node:
+    """A node that groups these for a walk, without becoming their parent."""
     return Node("", list(children))
 
 
 def link_prose(link: Node) -> int:
-    """A card or a whole sentence that is a link is partly content. A URL spelt out, or a name in code, is wholly so."""
+    """How much of a link's text counts as prose: all of a URL or a name in code, and part of a card or a sentence."""
     first = link.children[0]
     is_content = first.startswith("http") if isinstance(first, str) else first.tag == "code"
     if is_content or link.parent.tag == "code":
         return link.size
     if link.holds & BLOCK:
         return link.size // 2
-    return max(0, link.size - LABEL_CHARS)
+    return max(0, link.size - MAX_LABEL_CHARS)
 
 
-class Builder:
-    """A parser target. lxml's own tree is slower to read, loses deep pages, and takes quadratic time on attributes."""
+class TreeBuilder:
+    """Builds our nodes as lxml parses. lxml's own tree is slower to read, and loses the rest of a deep page."""
 
     def __init__(self, nodes: list[Node], unseen: frozenset[str], source: bytes) -> None:
         self.nodes = nodes
@@ -6446,7 +6499,7 @@ class Builder:
         elif node.holds & BLOCK:
             last = node.children[-1]
             if isinstance(last, Node) and last.holds & BLOCK:
-                return  # the indentation between blocks, which every later walk would step over
+                return  # this is indentation between blocks, which would only slow every later walk
         node.children.append(text)
 
     def end(self, _tag: str) -> None:
@@ -6479,22 +6532,22 @@ class Builder:
         self.ended_early = 0
         while self.depth:
             self.end("")
-        del self.nodes, self.node  # the parser keeps us in a cycle, which would hold the page too
+        del self.nodes, self.node  # the parser keeps this object in a cycle, which would keep the whole page alive
 
 
-# A closed element with no sign of content in it. The search from one start ends at the next of its kind.
+# A closed <footer>, <header> or <nav> with no sign of content. Each search ends at the next tag of the same kind.
 MENU = re.compile(r"<(footer|header|nav)[ >](?:[^<]++|<(?!/?\1|/?script|article|h1|main|pre))*+</\1>")
 MENU_LINKS = 6
 
 
 def is_menu(source: str) -> bool:
-    """Many links and few paragraphs, with no footnote, table of contents, link to the next page, or half a comment."""
+    """Whether markup has many links and few paragraphs, and nothing that we need: a note, contents or a next page."""
     links = source.count("<a ")
     if links < MENU_LINKS + 4 * source.count("</p>"):
         return False
-    if source.startswith("<header") and re.search("<h[23]|<time", source):  # it may be an article's
+    if source.startswith("<header") and re.search("<h[23]|<time", source):  # it may hold an article's title and date
         return False
-    if "note" in source or "toc" in source[:LABEL_CHARS] or re.search(r"rel=\W?[\w ]{0,30}next", source):
+    if "note" in source or "toc" in source[:MAX_LABEL_CHARS] or re.search(r"rel=\W?[\w ]{0,30}next", source):
         return False
     return source.count("<!--") == source.count("-->")
 
@@ -6513,12 +6566,12 @@ def cut_menus(html: str) -> tuple[str, list[str]]:
 
 
 @contextmanager
-def parsed(html: str, unseen: frozenset[str] = UNSEEN) -> Iterator[list[Node]]:
+def parsed_nodes(html: str, unseen: frozenset[str] = UNSEEN_TAGS) -> Iterator[list[Node]]:
     """A page's elements in order, the root first. They are unlinked afterwards, so that they are freed at once."""
     # libxml2 closes every open element at </body>, which browsers ignore.
     source = re.sub(rb"</(?:body|html)>", b"", html.encode("utf-8", "replace")) or b" "
-    nodes = [Node("", [], parent=bundle([]))]
-    builder: Any = Builder(nodes, unseen, source)
+    nodes = [Node("", [], parent=loose_group([]))]
+    builder: Any = TreeBuilder(nodes, unseen, source)
     try:
         etree.fromstring(source, etree.HTMLParser(encoding="utf-8", huge_tree=True, target=builder))
         yield nodes
@@ -6528,15 +6581,18 @@ def parsed(html: str, unseen: frozenset[str] = UNSEEN) -> Iterator[list[Node]]:
 
 
 def id_marks(node: Node) -> int:
-    """An id made from a title tells the topic, not the kind: <section id="cookies"> is about cookies."""
-    name = node.attrs["id"][:LABEL_CHARS]
+    """The marks of an element's id.
+
+    One that is made from its title has none: <section id="cookies"> is about cookies.
+    """
+    name = node.attrs["id"][:MAX_LABEL_CHARS]
     marks = name_marks(name) & ~(HIDDEN | FORMULA | CODE)
     if not marks or node.marks & HEADING or node.tag == "dt":
         return 0
     words = set(name_words(name))
     for part in node.parts()[:4]:
         if part.marks & HEADING:
-            title = name_words(part.text()[:SIGN_CHARS])
+            title = name_words(part.text()[:MAX_SIGN_CHARS])
             if len(words.difference(title)) < 2:
                 return 0
     return marks
@@ -6548,32 +6604,37 @@ def stated_marks(node: Node) -> int:
     attrs = node.attrs
     for name in attrs:
         if name in SIGN_ATTRIBUTES:
-            marks |= attribute_marks(name, attrs[name][:SIGN_CHARS])
+            marks |= attribute_marks(name, attrs[name][:MAX_SIGN_CHARS])
     if "id" in attrs:
         marks |= id_marks(node)
     return marks
 
 
-def survey(node: Node, is_chrome: Callable[[Node], bool]) -> None:
-    """Mark the elements within by their attributes. That is slow, so chrome is dropped as it is met."""
+def mark_and_drop_chrome(node: Node, is_chrome: Callable[[Node], bool]) -> None:
+    """Mark the elements within by their attributes.
+
+    That is slow, so the site's chrome is dropped as soon as it is met.
+    """
     for child in node.children:
         if isinstance(child, str) or not (child.size or child.holds or child.label):
             continue
         child.marks |= stated_marks(child)
-        if child.marks & OWN_CONTENT and child.size < LITTLE_TEXT:
+        if child.marks & OWN_CONTENT and child.size < SHORT_TEXT_CHARS:
             child.marks &= ~OWN_CONTENT
             child.holds &= ~OWN_CONTENT
         if child.marks & SITE_WIDE and is_chrome(child):
             if child.tag == "footer" and child.prose > child.linked:  # it may hold footnotes
-                survey(child, is_chrome)
-            drop([child])
+                mark_and_drop_chrome(child, is_chrome)
+            drop_content([child])
         else:
-            survey(child, is_chrome)
+            mark_and_drop_chrome(child, is_chrome)
         child.holds |= child.marks
         node.holds |= child.holds
 
 
-def pick(node: Node, marks: int, rule: Callable[[Node], object], *, inline: bool = False, least: int = 0) -> list[Node]:
+def outermost_marked(
+    node: Node, marks: int, rule: Callable[[Node], object], *, inline: bool = False, least: int = 0
+) -> list[Node]:
     """The outermost elements within that have one of the marks and meet the rule.
 
     Only `inline` looks into lines. What has less text than `least` is passed over, which saves much of the walk.
@@ -6585,7 +6646,7 @@ def pick(node: Node, marks: int, rule: Callable[[Node], object], *, inline: bool
         if child.marks & marks and rule(child):
             picked.append(child)
         elif inline or (child.holds & BLOCK and child.tag not in ("p", "pre")):
-            picked += pick(child, marks, rule, inline=inline, least=least)
+            picked += outermost_marked(child, marks, rule, inline=inline, least=least)
     return picked
 
 
@@ -6595,19 +6656,19 @@ def outward_links(node: Node) -> list[Node]:
 
 
 def is_footnote(node: Node) -> bool:
-    """The note itself, and not its mark or the link back."""
-    return bool(node.marks & FOOTNOTE) and node.size > WORD_CHARS
+    """Whether this is a footnote itself, and not its number or its link back."""
+    return bool(node.marks & FOOTNOTE) and node.size > MAX_WORD_CHARS
 
 
-def drop(nodes: Iterable[Node]) -> None:
-    """Empty these elements of all but their footnotes. A place within a line, or with no text, can still be reached."""
+def drop_content(nodes: Iterable[Node]) -> None:
+    """Empty these elements of all but their footnotes. The anchors of an inline or empty element are kept."""
     for node in nodes:
         if is_footnote(node):
             continue
         block = node.holds & BLOCK
         node.anchors = () if block and node.size else node.anchors_within()
         node.label = node.text() if node.marks & WIDGET and not block else ""
-        notes = pick(node, FOOTNOTE, is_footnote, inline=True)
+        notes = outermost_marked(node, FOOTNOTE, is_footnote, inline=True)
         size = sum(note.size for note in notes)
         prose = sum(note.prose for note in notes)
         node.refill(notes, size, prose)
@@ -6634,19 +6695,19 @@ NUMBERED_PAGE = re.compile(r"(?:page|paged|pg|seite|start|offset)[=/_-]?\d|[/,_-
 REFRESH = re.compile(r"""([0-5]?)(?:\.\d*)? ?[;,] ?(?:url ?= ?)?["']?(.+?)["']?""", re.I)
 
 
-def dicts(value: Json) -> list[Json]:
+def records_in(value: Json) -> list[Json]:
     return [item for item in as_list(value) if isinstance(item, dict)]
 
 
-def held_in(records: list[Json], name: str) -> list[Json]:
-    return [item for record in records for item in dicts(record.get(name))]
+def records_under(records: list[Json], name: str) -> list[Json]:
+    return [item for record in records for item in records_in(record.get(name))]
 
 
-def of_type(records: list[Json], pattern: str) -> list[Json]:
+def records_of_type(records: list[Json], pattern: str) -> list[Json]:
     return [record for record in records if re.search(pattern, str(record.get("@type")))]
 
 
-def stated(value: Json) -> str:
+def json_ld_text(value: Json) -> str:
     """The text of a JSON-LD value, which may be a name, a thing with a name, or a list of either."""
     names = []
     for item in as_list(value):
@@ -6657,18 +6718,19 @@ def stated(value: Json) -> str:
 
 
 def amount_of(value: Json) -> float:
-    """Schema.org asks for 1299.50, but shops also write $1,299.50 and 1.299,50. Zero if it is no single amount."""
-    digits = re.sub(r"^\D+|[^\d.,-]", "", stated(value))
+    """A price as a number, or 0. Schema.org asks for 1299.50, but shops also write $1,299.50 and 1.299,50."""
+    digits = re.sub(r"^\D+|[^\d.,-]", "", json_ld_text(value))
     digits = THOUSANDS_MARK.sub("", digits).replace(",", ".")
     return float(digits) if AMOUNT.fullmatch(digits) else 0
 
 
 def amounts_by_currency(offers: list[Json]) -> dict[str, list[float]]:
-    specified = held_in(offers, "priceSpecification")
-    asked = [each for each in specified if "priceType" not in each]  # that would be a list price
+    specified = records_under(offers, "priceSpecification")
+    # A priceType marks a list price, which is not the one asked.
+    asked = [each for each in specified if "priceType" not in each]
     amounts = defaultdict(list)
     for offer in offers + asked:
-        currency = stated(offer.get("priceCurrency"))
+        currency = json_ld_text(offer.get("priceCurrency"))
         for name in ("price", "lowPrice", "highPrice"):
             if amount := amount_of(offer.get(name)):
                 amounts[currency].append(amount)
@@ -6676,7 +6738,7 @@ def amounts_by_currency(offers: list[Json]) -> dict[str, list[float]]:
 
 
 def availability_of(offer: Json) -> str:
-    name = stated(offer.get("availability")).rpartition("/")[2]
+    name = json_ld_text(offer.get("availability")).rpartition("/")[2]
     return " ".join(name_words(name)).replace("instock", "in stock")
 
 
@@ -6703,7 +6765,7 @@ def is_statement(node: Node) -> bool:
     return node.parent.tag != "svg"
 
 
-class Statements:
+class PageStatements:
     """A page's JSON-LD, and the values in its tags: by a <meta>'s name, an itemprop, a link's "rel=", or a "<tag>"."""
 
     def __init__(self, nodes: Sequence[Node], scripts: Iterable[str] = ()) -> None:
@@ -6711,12 +6773,14 @@ class Statements:
         for node in nodes:
             self.note(node)
         self.records: list[Json] = []
-        for script in fitting(chain(scripts, self.values["<script>"]), MAX_JSON_LD_CHARS, len):
+        for script in first_that_fit(chain(scripts, self.values["<script>"]), MAX_JSON_LD_CHARS, len):
             with suppress(ValueError, RecursionError):
-                items = dicts(json.loads(script, strict=False))
-                self.records += items + held_in(items, "@graph")
-        self.is_article = bool(of_type(self.records, "Article|BlogPosting")) or self.first("og:type") == "article"
-        self.is_news = bool(of_type(self.records, "NewsArticle"))
+                items = records_in(json.loads(script, strict=False))
+                self.records += items + records_under(items, "@graph")
+        self.is_article = (
+            bool(records_of_type(self.records, "Article|BlogPosting")) or self.first("og:type") == "article"
+        )
+        self.is_news = bool(records_of_type(self.records, "NewsArticle"))
 
     def note(self, node: Node) -> None:
         if node.tag == "meta" or "itemprop" in node.attrs:
@@ -6732,17 +6796,17 @@ class Statements:
         if name == "refresh" and node.parent.tag == "noscript":
             return
         if "itemscope" in node.attrs:  # it is a thing with many properties, like a person
-            node = next((each for each in node.glance() if each.get("itemprop") == "name"), bundle([]))
+            node = next((each for each in node.glance() if each.get("itemprop") == "name"), loose_group([]))
         value = node.first("content", "href", "datetime")
-        self.values[name].append(value or node.text()[:SIGN_CHARS])
+        self.values[name].append(value or node.text()[:MAX_SIGN_CHARS])
 
     def all(self, names: str) -> list[str]:
         """The values of these tags or, for a name after @, of that field in the records that describe the page."""
         found = []
         for name in names.split():
             if name.startswith("@"):
-                records = of_type(self.records, "^(?!.*(?:Review|Comment))")
-                found += [stated(each.get(name[1:])) for each in records]
+                records = records_of_type(self.records, "^(?!.*(?:Review|Comment))")
+                found += [json_ld_text(each.get(name[1:])) for each in records]
             else:
                 found += map(one_line, self.values[name])
         return list(filter(None, found))
@@ -6758,28 +6822,31 @@ class Statements:
         )
         published = short_date(self.first(PUBLISHED_NAMES))
         updated = short_date(self.first("article:modified_time @dateModified"))
-        if published and updated[:7] > published[:7]:  # in a later month
+        if published and updated[:7] > published[:7]:  # an update within the same month is not worth showing
             published += f" (updated {updated})"
         is_paid = any(str(record.get("isAccessibleForFree")).lower() == "false" for record in self.records)
         return Facts(self.first("<title> og:title"), next(authors, ""), published, self.price(), is_paid=is_paid)
 
     def price(self) -> str:
-        """Only where the page describes one product: the prices in a list belong to none of them."""
-        records = self.records + held_in(self.records, "mainEntity")
-        products = of_type(records, "ProductGroup") or of_type(records, "Product")
-        if len({stated(product.get("name")) for product in products} - {""}) > 1:
+        """The price, if the page describes one product. A page that lists several has no price of its own."""
+        records = self.records + records_under(self.records, "mainEntity")
+        products = records_of_type(records, "ProductGroup") or records_of_type(records, "Product")
+        if len({json_ld_text(product.get("name")) for product in products} - {""}) > 1:
             return ""
-        if price := price_of(held_in(products + held_in(products, "hasVariant"), "offers")):
+        if price := price_of(records_under(products + records_under(products, "hasVariant"), "offers")):
             return price
         if len(set(self.values["price"])) > 1:
             return ""
         return price_of([{key: self.first(names) for key, names in OFFER_NAMES.items()}])
 
     def next_page(self, base: str, root: Node) -> str:
-        """On a post, rel=next leads to the next post unless it names a page by its number."""
+        """The URL of the next page.
+
+        On a post rel=next often means the next post, so there it must name a page number.
+        """
         is_post = self.is_article or root.holds & STORY
-        for reference in self.all("rel=next")[:GLANCE]:
-            url = absolute(base, reference)
+        for reference in self.all("rel=next")[:GLANCE_NODES]:
+            url = absolute_url(base, reference)
             leads_away = url.startswith("http") and not reference.startswith("#")
             if leads_away and (NUMBERED_PAGE.search(url) or not is_post):
                 return link_target(url)
@@ -6790,15 +6857,15 @@ class Statements:
         match = REFRESH.fullmatch(self.first("refresh")[:MAX_URL_CHARS])
         if not match:
             return ""
-        if number(match[1], 0) > 1 and root.prose > LITTLE_TEXT * 3:
+        if leading_integer(match[1], 0) > 1 and root.prose > SHORT_TEXT_CHARS * 3:
             return ""
-        target = absolute(base, match[2]).partition("#")[0]
+        target = absolute_url(base, match[2]).partition("#")[0]
         return target if target.startswith("http") else ""
 
 
 def json_ld_facts(scripts: Iterable[str]) -> Facts:
     """What these JSON-LD texts state about their page."""
-    return Statements([], scripts).facts()
+    return PageStatements([], scripts).facts()
 
 
 # --- Mending: what a style sheet or a script would have made of the markup ---
@@ -6806,12 +6873,13 @@ def json_ld_facts(scripts: Iterable[str]) -> Facts:
 TEX_ATTRIBUTES = ("alttext", "data-equation", "data-expr", "data-formula", "data-latex", "data-math", "data-tex")
 TEX_WRAPPER = re.compile(r"\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\$\$?([^$]+)\$\$?|\{\\(?:display|text)style (.*)\}")
 TEX_COMMAND = re.compile(r"\\[a-z]{2,20}\{|[\^_]\{")
-TYPESET_CLASS = re.compile(r"\bkatex(?!-(?:error|eq))|\bMathJax")  # their text is glyphs, in the order of drawing
+# The text of these elements is glyphs, in the order of drawing.
+TYPESET_CLASS = re.compile(r"\bkatex(?!-(?:error|eq))|\bMathJax")
 MAX_FORMULA_CHARS = 5000
 
 
 def tex_line(tex: str) -> str:
-    """On one line, a comment would swallow the lines after it."""
+    """TeX on one line, without its comments, which would swallow the lines after them."""
     if "\n" in tex.strip():
         tex = re.sub(r"(?<!\\)%.*", "", tex)
     return one_line(tex)
@@ -6833,7 +6901,7 @@ def typed_tex(node: Node) -> str:
 
 
 def is_formula(node: Node) -> bool:
-    if node.tag == "img":  # a hidden one is a picture of the MathML beside it
+    if node.tag == "img":  # a hidden image is a picture of the MathML beside it
         return node.get("aria-hidden") != "true"
     is_typeset = (
         node.tag in ("math", "mjx-container") or "data-attrs" in node.attrs or TYPESET_CLASS.search(node.get("class"))
@@ -6842,14 +6910,14 @@ def is_formula(node: Node) -> bool:
 
 
 def formula_text(node: Node) -> str:
-    """A formula's own TeX, wherever the page keeps it, or else a mark."""
+    """A formula's own TeX, wherever the page keeps it, or else "[formula]"."""
     inner = list(node.walk())
     annotations = (each.text() for each in inner if "tex" in each.get("encoding").lower())
     attributes = filter(None, (each.first(*TEX_ATTRIBUTES) for each in inner))
-    return delimited(typed_tex(node) or next(annotations, "") or next(attributes, ""))
+    return dollar_tex(typed_tex(node) or next(annotations, "") or next(attributes, ""))
 
 
-def delimited(tex: str) -> str:
+def dollar_tex(tex: str) -> str:
     tex = tex_line(tex)
     if match := TEX_WRAPPER.fullmatch(tex):
         tex = "".join(match.groups("")).strip()
@@ -6859,7 +6927,7 @@ def delimited(tex: str) -> str:
 def mend_formula(node: Node) -> None:
     has_script = any(each.tag == "script" for each in node.following()[:2])
     if has_script and "MathJax" in node.get("class"):
-        drop([node])  # MathJax 2 keeps the source in that script
+        drop_content([node])  # MathJax 2 keeps the source in that script
         return
     text = formula_text(node)
     node.anchors = node.anchors_within()
@@ -6873,7 +6941,8 @@ LINE_CLASS = re.compile(r"(?:^|\s)(?:crayon-)?line(?!\S)")
 
 
 def is_line(node: Node) -> bool:
-    if "id" in node.attrs and node.parent.tag == "pre" and not node.follows_text():  # links can point to it
+    # Highlighters give each line an id, so that it can be linked.
+    if "id" in node.attrs and node.parent.tag == "pre" and not node.follows_text():
         return True
     return "data-line" in node.attrs or bool(LINE_CLASS.search(node.get("class")))
 
@@ -6899,14 +6968,14 @@ CODE_LANGUAGE = re.compile(
 LANGUAGE_ATTRIBUTES = ("data-language", "data-lang", "data-code-language", "data-enlighter-language", "language")
 LANGUAGE_NAME = re.compile(r"[\w+#-]{1,30}")
 NO_LANGUAGES = word_set("auto default en id none plaintext sourceCode")
-CODE_WRAPPERS = 6  # Sphinx has five around numbered lines
+CODE_WRAPPERS = 6  # Sphinx wraps code with line numbers in five elements
 
 
 def languages_of(node: Node) -> Iterator[str]:
-    """Those that an element's attributes name."""
-    names = CODE_LANGUAGE.findall(node.get("class")[:SIGN_CHARS])
+    """The programming languages that an element's attributes name."""
+    names = CODE_LANGUAGE.findall(node.get("class")[:MAX_SIGN_CHARS])
     stated = node.first(*LANGUAGE_ATTRIBUTES)
-    if node.tag in ("code", "pre"):  # elsewhere it is the language of the text
+    if node.tag in ("code", "pre"):  # on other tags, `lang` is the human language of the text
         stated = stated or node.get("lang")
     for name in (stated, *names):
         if LANGUAGE_NAME.fullmatch(name) and name not in NO_LANGUAGES:
@@ -6915,7 +6984,7 @@ def languages_of(node: Node) -> Iterator[str]:
 
 def language_of(code: Node) -> str:
     """The language that is named on the code or on a wrapper of it."""
-    most = code.size * 2 + LABEL_CHARS  # with line numbers and a title
+    most = code.size * 2 + MAX_LABEL_CHARS  # a wrapper may add line numbers and a title
     around = islice(code.lineage(), CODE_WRAPPERS)
     wrappers = [each for each in around if each.size < most]
     holders = [code.find("code") or code, *code.parts()[:1], *wrappers]
@@ -6927,9 +6996,9 @@ TAB_TAGS = word_set("a button label li")
 
 def tabs_of(strip: Node) -> list[Node]:
     """The labels in a strip of tabs. There are none if it holds much else."""
-    if strip.size > LITTLE_TEXT or strip.holds & PRE:
+    if strip.size > SHORT_TEXT_CHARS or strip.holds & PRE:
         return []
-    inner = islice(strip.walk(), GLANCE * 10)  # each tab may have a drawing
+    inner = islice(strip.walk(), GLANCE_NODES * 10)  # each tab may have a drawing
     tabs = [each for each in inner if each.get("role") == "tab" and each.size]
     parts = strip.parts()
     while len(parts) == 1:
@@ -6955,14 +7024,14 @@ def blocks_after(strip: Node) -> Iterator[list[Node]]:
             continue
         panels = [each for each in after if each.get("role") == "tabpanel"]
         yield panels or [each for each in after if each.tag == after[0].tag]
-        yield bundle(after[0].children[:GLANCE]).blocks()
+        yield loose_group(after[0].children[:GLANCE_NODES]).blocks()
 
 
 def tab_panels(strip: Node, tabs: list[Node], ids: NodesById) -> list[Node]:
     """The panels that the tabs name, or else as many blocks as there are tabs, right after them."""
     targets = list(map(tab_target, tabs))
     if "/" in "".join(targets):
-        return []  # a menu that is styled as tabs
+        return []  # this is a menu that is only styled as tabs
     named = [ids[name] for name in targets if name in ids]
     for panels in chain([named], blocks_after(strip)):
         if len(set(panels)) == len(panels) == len(tabs):
@@ -6971,7 +7040,7 @@ def tab_panels(strip: Node, tabs: list[Node], ids: NodesById) -> list[Node]:
 
 
 def mend_tabs(strip: Node, ids: NodesById) -> None:
-    """Move each label to its panel."""
+    """Move each tab's label to its panel."""
     tabs = tabs_of(strip)
     for tab, panel in zip_longest(tabs, tab_panels(strip, tabs, ids)):
         if not panel:
@@ -6981,7 +7050,7 @@ def mend_tabs(strip: Node, ids: NodesById) -> None:
         if panel.size:
             panel.label = tab.text()
             panel.mark(REVEALED | BLOCK)
-        drop([tab])
+        drop_content([tab])
 
 
 def find_anchors(nodes: list[Node]) -> NodesById:
@@ -6998,20 +7067,20 @@ def find_anchors(nodes: list[Node]) -> NodesById:
 
 
 def is_streamed(node: Node) -> bool:
-    """React sends a slow part of a page last and hidden, with an id like S:1, and a script shows it."""
+    """Whether this is a part that React sends last and hidden, with an id like S:1, for a script to show."""
     return node.get("id").startswith("S:")
 
 
-def relate(node: Node, ids: NodesById) -> None:
-    """Note what an element says about itself and others."""
+def mark_by_attributes(node: Node, ids: NodesById) -> None:
+    """Mark an element, and the elements that it controls or belongs to, by its role and similar attributes."""
     for name in node.get("aria-controls").split():
         if name in ids:
             ids[name].marks |= REVEALED
     if not node.attrs.keys().isdisjoint(TEX_ATTRIBUTES):
         node.mark(FORMULA)
     elif "accesskey" in node.attrs and node.get("rel") == "up" and node.parent.tag == "p":
-        node.parent.mark(CLUTTER)  # the "Next, Previous, Up" line above each of a manual's sections
-    elif node.get("role") == "main" and node.size > LITTLE_TEXT:
+        node.parent.mark(CLUTTER)  # this is the "Next, Previous, Up" line above a manual's section
+    elif node.get("role") == "main" and node.size > SHORT_TEXT_CHARS:
         node.mark(MAIN)
     elif node.get("role") == "tab" and not outward_links(node):
         larger = (each for each in node.lineage() if each.size > node.size)
@@ -7022,7 +7091,7 @@ ICON_NAMES = {
     "✓": re.compile(r"(?<![a-z])(?:check|checkmark|tick|yes)\b|^CheckIcon"),
     "✗": re.compile(r"(?<![a-z])(?:close|cross|times|xmark)\b|(?<=-)x(?:-circle|(?![\w-]))|^CloseIcon"),
 }
-# Before such a word, only the name of a set of icons shows that it is no calendar-check or twitter-x.
+# What may stand before a name in ICON_NAMES: only the name of an icon set, so calendar-check is no tick.
 ICON_SET = re.compile(r"(?:^|[\s#/])(?:(?:bi|fa|feather|glyphicon|icon|lucide|mdi|octicon|tabler-icon)-)?$")
 UNLIT_ICON = re.compile(r"(?<![\w:-])(?:hidden|invisible|opacity-0|d-none|display: ?none)\b")
 
@@ -7039,48 +7108,50 @@ def named_sign(name: str) -> str:
 def icon_sign(icon: Node) -> str:
     """A tick or a cross, by the name of an icon or of what is within it."""
     for each in icon.glance():
-        names = each.get("class")[:SIGN_CHARS]
-        source = each.first("data-icon", "data-testid", "href", "xlink:href", "src")[-SIGN_CHARS:]
+        names = each.get("class")[:MAX_SIGN_CHARS]
+        source = each.first("data-icon", "data-testid", "href", "xlink:href", "src")[-MAX_SIGN_CHARS:]
         sign = named_sign(names) or named_sign(source)
         if sign and not UNLIT_ICON.search(f"{names} {each.get('style')}"):
             return sign
     return ""
 
 
-def mend(root: Node, ids: NodesById) -> None:
-    for formula in pick(root, FORMULA, is_formula, inline=True):
+def mend_markup(root: Node, ids: NodesById) -> None:
+    for formula in outermost_marked(root, FORMULA, is_formula, inline=True):
         mend_formula(formula)
-    for node in pick(root, PRE | CODE, lambda each: each.marks & PRE or is_styled_as_code(each), inline=True):
+    for node in outermost_marked(
+        root, PRE | CODE, lambda each: each.marks & PRE or is_styled_as_code(each), inline=True
+    ):
         node.tag = "pre"
         node.mark(BLOCK | PRE)
-    for strip in pick(root, TABS, tabs_of):
+    for strip in outermost_marked(root, TABS, tabs_of):
         mend_tabs(strip, ids)
 
 
 # --- Leaving out what is not seen ---
 
 LINE_NUMBERS = re.compile(r"[0-9 \t\r\n\xa0]++")
-UNVEILED_SHARE = 0.7  # of the page's prose: so much is hidden only until a script has run
+UNVEILED_SHARE = 0.7  # a hidden element with this share of the page's prose is the page, which a script shows
 
 
 def in_sentence(node: Node) -> bool:
     start = max(0, node.index - 2)
-    beside = bundle(node.parent.children[start : node.index + 3])
-    return node.parent.size - node.size > WORD_CHARS and any(beside.texts())
+    beside = loose_group(node.parent.children[start : node.index + 3])
+    return node.parent.size - node.size > MAX_WORD_CHARS and any(beside.texts())
 
 
 def is_question(node: Node) -> bool:
-    return node.size < LINE_CHARS and node.text().rstrip().endswith("?")
+    return node.size < MAX_LINE_CHARS and node.text().rstrip().endswith("?")
 
 
 def is_control(button: Node) -> bool:
-    """The titles of tabs and accordions are buttons too, and a sentence may name one."""
+    """Whether a button is only a control, and not the title of a tab or an accordion, or a word in a sentence."""
     if "aria-controls" in button.attrs or button.holds & HEADING:
         return False
     if button.parent.marks & HEADING:
         return "aria-expanded" not in button.attrs and button.parent.size - button.size > 2
     is_title = button.parent.marks & CALLOUT
-    return 0 < button.size < LINE_CHARS and not (is_title or is_question(button) or in_sentence(button))
+    return 0 < button.size < MAX_LINE_CHARS and not (is_title or is_question(button) or in_sentence(button))
 
 
 def is_revealed(node: Node, root: Node) -> bool:
@@ -7094,9 +7165,11 @@ def is_revealed(node: Node, root: Node) -> bool:
     is_pair = parent.size == title.size + node.size
     if is_pair and title.tag != "p" and (title.tag == "button" or is_question(title)):
         return True
-    keeps_its_room = "visibility" in node.get("style")  # which a page does only for what it is about to show
+    keeps_its_room = "visibility" in node.get("style")  # a page keeps room only for what it is about to show
     is_titled_elsewhere = root.holds & ~node.holds & TITLE
-    return node.prose > max(LITTLE_TEXT, root.prose * UNVEILED_SHARE) and (keeps_its_room or not is_titled_elsewhere)
+    return node.prose > max(SHORT_TEXT_CHARS, root.prose * UNVEILED_SHARE) and (
+        keeps_its_room or not is_titled_elsewhere
+    )
 
 
 def is_unseen(node: Node, root: Node) -> bool:
@@ -7104,18 +7177,19 @@ def is_unseen(node: Node, root: Node) -> bool:
         return node.size > 0
     if node.marks & WIDGET:
         return not node.holds & PRE
-    if node.marks & GUTTER and node.size and LINE_NUMBERS.fullmatch(node.text()):  # code may have such a class too
+    # Real code may have a gutter's class too.
+    if node.marks & GUTTER and node.size and LINE_NUMBERS.fullmatch(node.text()):
         return True
     if node.marks & HIDDEN:
         return not is_revealed(node, root)
-    if node.tag == "noscript":  # a plea to turn scripts on, in any language, or markup that was escaped
-        return 0 < node.size < LITTLE_TEXT or node.text().lstrip().startswith("<")
+    if node.tag == "noscript":  # we drop a plea to turn scripts on, and markup that was escaped
+        return 0 < node.size < SHORT_TEXT_CHARS or node.text().lstrip().startswith("<")
     return bool(node.marks & CONTROL) and is_control(node)
 
 
 def drop_unseen(root: Node) -> None:
     marks = HIDDEN | SIZELESS | WIDGET | GUTTER | CONTROL
-    drop(pick(root, marks, partial(is_unseen, root=root), inline=True))
+    drop_content(outermost_marked(root, marks, partial(is_unseen, root=root), inline=True))
 
 
 # --- Selecting the main content ---
@@ -7143,30 +7217,30 @@ BOX_LABEL = re.compile(
         | \d+\ min(?:ute)?s?\ read | (?:(?:image\ |photo\ )?cr[eé]dito?|fotos?):.* | ©.* )\W*""",
     re.I | re.X,
 )
-HEADLINE_CHARS = 15  # a shorter link or heading names a rubric, not a page
-PHRASE_CHARS = 80  # up to here a line is a statistic, a caption or the heading of a box, not a paragraph
-SENTENCE_CHARS = 150  # a byline is shorter
-CARD_CHARS = 1000  # a teaser, or the profile beside a post, is no longer
-STORY_CHARS = 400  # a story's run of paragraphs is no shorter
-LONG_STORY_CHARS = 1000  # and this is more than the introduction to a list of teasers
-MAX_TWIN_CHARS = 50_000  # comparing more would be slow
-LEAD_CHARS = 40  # less than this under the title is a label, not a lead
-INITIALS_CHARS = 2  # which an avatar shows in place of a picture
-MAY_BE_CLUTTER = CLUTTER | LINKED_CLUTTER | SMALL_CLUTTER | DOUBTFUL
+MIN_HEADLINE_CHARS = 15  # a shorter link or heading names a category, not a page
+MAX_PHRASE_CHARS = 80  # the longest caption or heading of a box
+SENTENCE_CHARS = 150  # the longest paragraph above the title that is dropped
+MAX_TEASER_CHARS = 1000  # the longest preview of another page
+MIN_STORY_CHARS = 400  # the shortest run of paragraphs that makes a story
+LONG_STORY_CHARS = 1000  # a longer text is more than the introduction to a list of teasers
+MAX_TWIN_CHARS = 50_000  # longer blocks are not compared, as that would be slow
+MIN_LEAD_CHARS = 40  # a shorter text under the title is a label, not a lead
+INITIALS_CHARS = 2  # an avatar with no picture shows this many letters
+ANY_CLUTTER_MARK = CLUTTER | LINKED_CLUTTER | SMALL_CLUTTER | MAYBE_CLUTTER
 # Shares of a text. They were fitted to the tuning pages of bench/extraction.py.
-SLIVER = 0.1
+TENTH = 0.1
 FIFTH = 0.2
-LITTLE = 0.25
+QUARTER = 0.25
 THIRD = 0.35
 HALF = 0.5
-BULK = 0.6
-MOST = 0.7
-NEARLY_ALL = 0.8
-ALL_BUT_A_LINE = 0.9
+STORY_SHARE = 0.6
+CLEAR_MAJORITY_SHARE = 0.7
+DOMINANT_SHARE = 0.8
+DOMINANT_AMONG_ALIKE_SHARE = 0.9
 
 
 def stands_alone(node: Node) -> bool:
-    """Whether it can go without leaving a hole in a table, a heading or a sentence."""
+    """Whether an element can be dropped without leaving a hole in a table, a heading or a sentence."""
     if node.tag in ("td", "th", "tr"):
         return False
     if node.parent.tag == "dt" or node.parent.marks & HEADING:
@@ -7183,16 +7257,16 @@ def is_side_note(node: Node) -> bool:
 
 
 def is_beside_text(node: Node) -> bool:
-    """A form but for an order form, an aside but for a note or a box of facts, or a box about the author."""
+    """Whether this is a form with no price, an aside with links that is no note, or a box about the author."""
     if node.tag == "form":
-        return not (node.size < BOX_CHARS and PRICE.search(node.text()))
+        return not (node.size < MAX_BOX_CHARS and PRICE.search(node.text()))
     if node.tag == "aside":
         return node.linked > 0 and not node.marks & CALLOUT
-    return LABEL_CHARS < node.size < BOX_CHARS and bool(node.marks & PROFILE)
+    return MAX_LABEL_CHARS < node.size < MAX_BOX_CHARS and bool(node.marks & PROFILE)
 
 
 def is_contents(node: Node) -> bool:
-    """A table of contents that leads to other pages: named so, or a list of a manual's files."""
+    """Whether this is a table of contents that leads to other pages: it is named so, or lists a manual's files."""
     is_named = bool(node.marks & CONTENTS)
     if not (is_named or node.tag in LIST_TAGS) or node.linked <= node.prose:
         return False
@@ -7201,20 +7275,20 @@ def is_contents(node: Node) -> bool:
 
 
 def count_contents_as_prose(root: Node) -> None:
-    """In a table of contents the links are the text. One without a name counts only on a page with little else."""
-    marks = BLOCK if root.prose < BOX_CHARS else CONTENTS
-    for contents in pick(root, marks, is_contents):
+    """Count a table of contents as text, though it is links. An unnamed one counts only on a page with little else."""
+    marks = BLOCK if root.prose < MAX_BOX_CHARS else CONTENTS
+    for contents in outermost_marked(root, marks, is_contents):
         contents.refill(contents.children, contents.size, contents.size)
         for each in contents.walk():
             each.prose = each.size
 
 
 def is_box_label(node: Node) -> bool:
-    return node.size < PHRASE_CHARS and bool(BOX_LABEL.fullmatch(one_line(node.text())))
+    return node.size < MAX_PHRASE_CHARS and bool(BOX_LABEL.fullmatch(one_line(node.text())))
 
 
 def is_list(node: Node) -> bool:
-    """Bare, or in a wrapper of its own."""
+    """Whether this is a list, or a <div> that holds only a list."""
     parts = node.parts()
     if node.tag == "div" and len(parts) == 1:
         node = parts[0]
@@ -7225,12 +7299,13 @@ def is_led_up_to(listing: Node) -> bool:
     lead = listing.previous()
     if lead.marks & HEADING or lead.text().rstrip().endswith(":"):
         return not is_box_label(lead)
-    is_alike = (lead.tag == "p") == (listing.tag in LIST_TAGS)  # both are wrapped, or neither
+    # A lead and its list are either both wrapped or both bare.
+    is_alike = (lead.tag == "p") == (listing.tag in LIST_TAGS)
     return is_alike and lead.prose > lead.linked
 
 
 def is_titled_main(node: Node) -> bool:
-    """Then it is the content, even beside terms of service that are many times as long."""
+    """Whether this is a <main> with the page's title and a long text. It wins even over a longer sibling."""
     return node.holds & (MAIN | TITLE) == MAIN | TITLE and node.prose > LONG_STORY_CHARS
 
 
@@ -7241,11 +7316,11 @@ def is_body_text(node: Node) -> bool:
 def is_lead(node: Node) -> bool:
     if node.holds & TITLE or (node.tag in TEXT_BLOCKS and not node.linked):
         return True
-    return node.prose > max(LEAD_CHARS, node.linked)
+    return node.prose > max(MIN_LEAD_CHARS, node.linked)
 
 
 def kind_of(node: Node) -> tuple[str, str]:
-    """The first class says what an element is, and the others how it looks."""
+    """An element's tag and first class, which says what it is. Later classes say how it looks."""
     return node.tag, node.get("class").strip().partition(" ")[0]
 
 
@@ -7253,29 +7328,29 @@ def is_sequel(node: Node, bulk: Node) -> bool:
     """Whether what follows the bulk of the text is a note, code, a table or more text."""
     if node.marks & CALLOUT or node.holds & (PRE | TABLE):
         return True
-    if node.linked >= node.size * SLIVER:
+    if node.linked >= node.size * TENTH:
         return False
     if node.tag in TEXT_BLOCKS or (node.get("class") and kind_of(node) == kind_of(bulk)):
         return True
-    return node.prose > max(bulk.prose * SLIVER, LINE_CHARS)
+    return node.prose > max(bulk.prose * TENTH, MAX_LINE_CHARS)
 
 
 def may_be_title(heading: Node) -> bool:
-    return bool(heading.marks & TITLE) or heading.size > HEADLINE_CHARS
+    return bool(heading.marks & TITLE) or heading.size > MIN_HEADLINE_CHARS
 
 
-def above(node: Node) -> Iterator[Node]:
+def nodes_before(node: Node) -> Iterator[Node]:
     """All the elements with text that end before this one begins, without those within them."""
     for each in node.lineage():
-        yield from bundle(each.parent.children[: each.index]).parts()
+        yield from loose_group(each.parent.children[: each.index]).parts()
 
 
 def is_teaser(node: Node) -> bool:
-    """A short block with a link that stands by itself, as a headline does."""
-    if node.size > CARD_CHARS or not node.linked:
+    """Whether this is a short block with a link that stands by itself, as a headline does."""
+    if node.size > MAX_TEASER_CHARS or not node.linked:
         return False
     for link in outward_links(node):
-        is_headline = link.size > HEADLINE_CHARS or link.parent.marks & HEADING
+        is_headline = link.size > MIN_HEADLINE_CHARS or link.parent.marks & HEADING
         if is_headline and not in_sentence(link):
             return True
     return False
@@ -7285,21 +7360,21 @@ def is_teasers(node: Node) -> bool:
     if not node.linked or node.holds & (TITLE | PRE | TABLE) or node.tag == "tbody":
         return False
     sizes = [block.size for block in node.blocks() if is_teaser(block)]
-    return len(sizes) > 1 and sum(sizes) > node.size * MOST
+    return len(sizes) > 1 and sum(sizes) > node.size * CLEAR_MAJORITY_SHARE
 
 
 def teasers_around(core: Node) -> list[Node]:
-    """Within its <article>, cards are what the story recommends."""
+    """The groups of teasers beside a story. Those within its <article> are what it recommends, and stay."""
     beside: Children = []
     for node in core.lineage():
         if node.parent.tag != "article":
             beside += [each for each in node.parent.blocks() if each is not node]
-    return pick(bundle(beside), BLOCK, is_teasers)
+    return outermost_marked(loose_group(beside), BLOCK, is_teasers)
 
 
 def is_masthead(node: Node) -> bool:
     """Whether what stands above the title is too short to be text."""
-    most = SENTENCE_CHARS if node.tag == "p" else LITTLE_TEXT
+    most = SENTENCE_CHARS if node.tag == "p" else SHORT_TEXT_CHARS
     return node.prose < most and not node.holds & TITLE
 
 
@@ -7308,15 +7383,15 @@ def paragraph_runs(node: Node, runs: Counter[Node]) -> Counter[Node]:
     own = node.prose
     for block in node.blocks():
         own -= block.prose
-        if block.prose > PHRASE_CHARS:
+        if block.prose > MAX_PHRASE_CHARS:
             paragraph_runs(block, runs)
-    if own > PHRASE_CHARS:
+    if own > MAX_PHRASE_CHARS:
         runs[node.parent if node.tag == "p" else node] += own
     return runs
 
 
-def twins(root: Node) -> list[Node]:
-    """Layouts for other screens, and carousels, hold the same block again. Not so a writer's name, or a section."""
+def repeated_blocks(root: Node) -> list[Node]:
+    """The blocks that repeat an earlier one, for another screen or a carousel. A signature or a section may repeat."""
     firsts: dict[tuple[str, int], Node] = {}
 
     def is_twin(node: Node) -> bool:
@@ -7329,75 +7404,79 @@ def twins(root: Node) -> list[Node]:
             return False
         return node.size < MAX_TWIN_CHARS and first.text().split() == node.text().split()
 
-    return pick(root, BLOCK, is_twin, least=LABEL_CHARS)
+    return outermost_marked(root, BLOCK, is_twin, least=MAX_LABEL_CHARS)
 
 
 def only_letters(text: str) -> str:
-    return re.sub(r"\W+", "", text[:BOX_CHARS]).lower()
+    return re.sub(r"\W+", "", text[:MAX_BOX_CHARS]).lower()
 
 
-class Selector:
+class ContentSelector:
     """Finds a page's content by dropping what is not content, the surest rules first."""
 
-    def __init__(self, root: Node, statements: Statements, url: str) -> None:
+    def __init__(self, root: Node, statements: PageStatements, url: str) -> None:
         self.root = root
         self.statements = statements
         addresses = " ".join([url, *statements.all("rel=canonical og:url")])
-        posts = of_type(statements.records, "DiscussionForumPosting|QAPage")
+        posts = records_of_type(statements.records, "DiscussionForumPosting|QAPage")
         self.is_thread = bool(posts or THREAD_URL.search(addresses))
         topics = sign_marks(name_words(statements.first("<title>")))
-        self.chrome = CHROME | (CONSENT & ~topics)  # a recipe for cookies asks for no consent
-        self.story: list[Node] = []  # the element that holds it, and those around that
+        self.chrome = CHROME | (CONSENT & ~topics)  # on a page about cookies, that word marks no consent banner
+        self.story: list[Node] = []  # the element that holds the story, and those around it
 
     def select(self) -> None:
         root = self.root
-        self.prune(pick(root, MAY_BE_CLUTTER, self.is_clutter))
+        self.prune(outermost_marked(root, ANY_CLUTTER_MARK, self.is_clutter))
         count_contents_as_prose(root)
         if not self.is_thread:
             self.drop_comments()
         if title := self.find_title():
             title.mark(TITLE)
-            self.prune(list(filter(is_masthead, above(title))), MOST)
+            self.prune(list(filter(is_masthead, nodes_before(title))), CLEAR_MAJORITY_SHARE)
         if not self.is_thread:
             self.find_story(is_titled=bool(title))
         self.narrow()
         if not root.holds & PRE:  # reference pages repeat themselves on purpose
-            self.prune(twins(root), LITTLE)
-        if root.linked < root.size * LITTLE:  # or else the page is a list of links
-            self.prune(pick(root, BLOCK, self.is_signpost, least=1))
+            self.prune(repeated_blocks(root), QUARTER)
+        if root.linked < root.size * QUARTER:  # on a page that is a list of links, the links are the content
+            self.prune(outermost_marked(root, BLOCK, self.is_signpost, least=1))
 
     def prune(self, nodes: list[Node], share: float = 0) -> bool:
-        """Drop these, unless less than that share of the prose would be left, or next to none. True if they go."""
+        """Drop these, unless less than `share` of the prose would be left, or next to none.
+
+        Returns whether they went.
+        """
         total = self.root.prose
-        next_to_none = min(LITTLE_TEXT, total * (1 - MOST))
+        next_to_none = min(SHORT_TEXT_CHARS, total * (1 - CLEAR_MAJORITY_SHARE))
         least = total * share if share else next_to_none
         lost = sum(node.prose for node in nodes)
         if total - lost < least:
             return False
-        drop(nodes)
+        drop_content(nodes)
         return True
 
     def is_wrapper(self, node: Node, share: float) -> bool:
-        """Whether an element holds too much of the page to be dropped for an unlucky name."""
+        """Whether an element holds too much of the page to be dropped only because of its class or id."""
         if node.holds & MAIN or node.tag in ("html", "body"):
             return True
         if node.holds & TITLE:
-            share = SLIVER
+            share = TENTH
         return node.prose > self.root.prose * share
 
     def is_chrome(self, node: Node) -> bool:
         if not node.marks & self.chrome or node.holds & (BLOCK | PRE) != BLOCK:
             return False
-        if node.parent.tag in ("blockquote", "figure"):  # it names the source
+        if node.parent.tag in ("blockquote", "figure"):  # there a footer names the source
             return False
-        if node.marks & CONTENTS and self.root.prose < BOX_CHARS and is_contents(node):  # the page has little else
+        # Contents stay on a page with little else.
+        if node.marks & CONTENTS and self.root.prose < MAX_BOX_CHARS and is_contents(node):
             return False
-        if node.holds & TABS and node.size < LITTLE_TEXT:
+        if node.holds & TABS and node.size < SHORT_TEXT_CHARS:
             return False
-        if node.tag == "footer" and node.parent.tag == "article":  # it names the author
+        if node.tag == "footer" and node.parent.tag == "article":  # an article's footer names its author
             return False
-        is_plainly_so = node.tag == "footer" or node.marks & CONSENT or node.prose <= LITTLE_TEXT
-        share = 1 if is_plainly_so or self.root.holds & MAIN else MOST
+        is_plainly_so = node.tag == "footer" or node.marks & CONSENT or node.prose <= SHORT_TEXT_CHARS
+        share = 1 if is_plainly_so or self.root.holds & MAIN else CLEAR_MAJORITY_SHARE
         return not self.is_wrapper(node, share)
 
     def looks_like_clutter(self, node: Node) -> bool:
@@ -7408,14 +7487,15 @@ class Selector:
             return True
         if node.holds & TITLE or marks & HEADING:
             return False
-        if marks & SMALL_CLUTTER and node.prose < LABEL_CHARS:
+        if marks & SMALL_CLUTTER and node.prose < MAX_LABEL_CHARS:
             is_note = marks & BLOCK and not node.linked and (marks & CALLOUT or node.tag == "details")
             return not (is_note or node.holds & TABLE or is_contents(node))
-        if node.get("aria-hidden") == "true" and node.size < LABEL_CHARS:
-            return node.parent.tag != "aside" and not node.parent.marks & CALLOUT  # there it is the title
+        if node.get("aria-hidden") == "true" and node.size < MAX_LABEL_CHARS:
+            # In a note, such an element is the title.
+            return node.parent.tag != "aside" and not node.parent.marks & CALLOUT
         if node.tag == "header":
             heads_the_story = node.parent.tag == "article" and node.parent.prose > self.root.prose * THIRD
-            return node.linked > max(LABEL_CHARS, node.prose) and not heads_the_story
+            return node.linked > max(MAX_LABEL_CHARS, node.prose) and not heads_the_story
         if self.is_thread:  # forms and asides hold posts and their authors
             return "signature" in node.get("class")
         return is_beside_text(node)
@@ -7426,39 +7506,42 @@ class Selector:
         return not (node.holds & PRE or self.is_wrapper(node, HALF) or self.signs_a_post(node))
 
     def is_comments(self, node: Node) -> bool:
-        """One run of paragraphs straight after the title is the post, whatever its name."""
+        """Whether this holds comments.
+
+        One run of paragraphs straight after the title is the post, whatever its class.
+        """
         if not node.holds & BLOCK or self.is_wrapper(node, 1):
             return False
         before = node.previous()
-        if before.holds & TITLE and before.prose < LINE_CHARS:
+        if before.holds & TITLE and before.prose < MAX_LINE_CHARS:
             return len(paragraph_runs(node, Counter())) != 1
         return True
 
     def drop_comments(self) -> None:
-        """Comments that dwarf the rest make the page a thread, unless it says what else it is."""
-        comments = pick(self.root, COMMENTS, self.is_comments)
+        """Drop the comments. If they dwarf the rest they stay, and the page is a thread, unless it marks a story."""
+        comments = outermost_marked(self.root, COMMENTS, self.is_comments)
         self.is_thread = not self.prune(comments, 0 if self.root.holds & STORY else FIFTH)
 
     def signs_a_post(self, node: Node) -> bool:
-        if not self.is_thread or not INITIALS_CHARS < node.size < LINE_CHARS:
+        if not self.is_thread or not INITIALS_CHARS < node.size < MAX_LINE_CHARS:
             return False
         for link in outward_links(node):
             names = f"{node.get('class')} {link.get('class')} {link.get('href')}"
-            if AUTHOR_MARK.search(names[:SIGN_CHARS]):
+            if AUTHOR_MARK.search(names[:MAX_SIGN_CHARS]):
                 return True
         return False
 
     def is_signpost(self, node: Node) -> bool:
-        """A box's label, or a block of links that is no part of a list, a note or a post, and is not led up to."""
+        """Whether this is a box's label, or a block of links that no list, note, post or introduction claims."""
         if node.size == node.parent.size or node.holds & (TITLE | PRE | TABLE | FOOTNOTE):
             return False
-        if node.linked <= node.size * MOST:
+        if node.linked <= node.size * CLEAR_MAJORITY_SHARE:
             return is_box_label(node) and stands_alone(node)
         is_note = (node.marks | node.parent.marks) & (CALLOUT | FOOTNOTE)
         if is_note or node.parent.tag in ("li", "dd") or self.signs_a_post(node):
             return False
-        if node.tag == "p":  # amid the news, it is a plug for other news
-            return self.statements.is_news and node.linked > HEADLINE_CHARS
+        if node.tag == "p":  # in a news story, a paragraph that is a link advertises other news
+            return self.statements.is_news and node.linked > MIN_HEADLINE_CHARS
         if is_list(node):
             return not is_led_up_to(node)
         return node.tag not in TEXT_BLOCKS and node.tag != "header"
@@ -7466,7 +7549,7 @@ class Selector:
     def find_title(self) -> Node | None:
         """The longest heading that the page's title holds."""
         named = only_letters(" ".join(self.statements.all("<title> og:title @headline")))
-        headings = pick(self.root, HEADING, may_be_title, least=1)
+        headings = outermost_marked(self.root, HEADING, may_be_title, least=1)
         titles = (heading for heading in headings if only_letters(heading.text()) in named)
         return max(titles, key=lambda heading: heading.size, default=None)
 
@@ -7475,7 +7558,7 @@ class Selector:
         root = self.root
         runs = paragraph_runs(root, Counter({root: 0}))
         core, size = runs.most_common(1)[0]
-        if size < STORY_CHARS or is_teasers(core):
+        if size < MIN_STORY_CHARS or is_teasers(core):
             return
         says_so = self.statements.is_article
         if not says_so and size <= root.size * THIRD:
@@ -7483,12 +7566,12 @@ class Selector:
         is_sure = says_so and size > LONG_STORY_CHARS
         self.prune(teasers_around(core), 0 if is_sure else HALF)
         if says_so or is_titled:
-            self.story = [each for each in core.lineage() if each.prose > root.prose * BULK]
+            self.story = [each for each in core.lineage() if each.prose > root.prose * STORY_SHARE]
 
     def narrow(self) -> None:
         """Descend while one block holds most of the text, and drop what stands beside it."""
         node = self.root
-        is_framed = False  # by an <article> or a <main>
+        is_framed = False  # whether we have passed through an <article> or a <main>
         while blocks := node.blocks():
             best = max(blocks, key=lambda block: (is_titled_main(block), block.prose))
             if best.tag in TEXT_BLOCKS or best.prose <= node.prose * self.share_needed(best, blocks):
@@ -7498,11 +7581,11 @@ class Selector:
                 if isinstance(child, str):
                     node.children[index] = ""
                 elif child is not best and not self.comes_along(child, best, is_framed):
-                    drop([child])
+                    drop_content([child])
             node = best
 
     def comes_along(self, node: Node, best: Node, is_framed: bool) -> bool:
-        """The title, the lead and a thread's opening post do, and so does what follows within the page's own part."""
+        """Whether a sibling of the main block stays: the title, the lead, a first post, or more of the article."""
         if node.label and best.label:  # they are panels of the same tabs
             return True
         if node.index > best.index:
@@ -7512,11 +7595,14 @@ class Selector:
         return is_lead(node)
 
     def share_needed(self, best: Node, siblings: list[Node]) -> float:
-        """What the page itself marks as its content needs less of the text to be believed."""
+        """The share of its parent's text that a block needs to count as the content.
+
+        It is less if the page marks it so.
+        """
         if best.holds & MAIN:
             return 0 if is_titled_main(best) else FIFTH
         parent = best.parent
-        if parent.prose < LITTLE_TEXT:
+        if parent.prose < SHORT_TEXT_CHARS:
             return 1
         kind = best.get("class")
         has_kin = sum(each.get("class") == kind for each in siblings) > 1
@@ -7530,14 +7616,14 @@ class Selector:
         is_one_of_several = has_kin and (kind or best.tag != "div")
         if best in self.story and not is_one_of_several:
             return 0
-        return ALL_BUT_A_LINE if has_kin else NEARLY_ALL
+        return DOMINANT_AMONG_ALIKE_SHARE if has_kin else DOMINANT_SHARE
 
 
 # --- Text as CommonMark ---
 
 # Until a line is finished, our own markup stands between NULs, which libxml2 never yields, so that only the page's
 # text is escaped.
-BREAK = "\0<br>\0"
+LINE_BREAK = "\0<br>\0"
 RAISED_BEFORE_DIGIT = re.compile(r"\0([\^_])([^\0(]+)\0(?=\d)")  # 2^(3)4 is not 2^34
 FRACTION = re.compile(r"\0\^(\d+)\0[/⁄]\0\\_(\d+)\0")  # a superscript, a slash and a subscript
 # TeX that a page leaves in its text for a script to typeset. Each form ends at the next delimiter of its kind.
@@ -7550,7 +7636,10 @@ TEX_IN_TEXT = re.compile(
 
 
 def tex_markup(tex: str) -> str:
-    """TeX is not escaped, but it ignores spaces, and those keep it from holding a tag or a link."""
+    """Mark TeX as our own markup.
+
+    It is not escaped, so spaces, which TeX ignores, keep it from forming a tag or link.
+    """
     return "\0" + re.sub(r"(?<=<)(?=[A-Za-z/!?])|(?<=\])(?=\()", " ", tex).replace("`", "‘") + "\0"
 
 
@@ -7576,20 +7665,20 @@ def finish_line(marked: str) -> str:
 
 def finish_lines(marked: str) -> list[str]:
     """Inline content as lines of Markdown, one for each <br>."""
-    return list(map(finish_line, one_line(marked).split(BREAK)))
+    return list(map(finish_line, one_line(marked).split(LINE_BREAK)))
 
 
-def wrap(opening: str, text: str, closing: str) -> str:
+def enclose_in_markup(opening: str, text: str, closing: str) -> str:
     """Put markup around the text, inside the spaces and breaks at its ends."""
-    core = text.strip().removeprefix(BREAK).removesuffix(BREAK).strip()
+    core = text.strip().removeprefix(LINE_BREAK).removesuffix(LINE_BREAK).strip()
     if not INVISIBLE.sub("", core).strip():
         return text
     before, _, after = text.partition(core)
-    core = core.replace(BREAK, " ")
+    core = core.replace(LINE_BREAK, " ")
     return f"{before}\0{opening}\0{core}\0{closing}\0{after}"
 
 
-def linked(label: str, url: str) -> str:
+def inline_link(label: str, url: str) -> str:
     if not url:
         return label
     if label.strip() == url:
@@ -7598,14 +7687,14 @@ def linked(label: str, url: str) -> str:
         pieces = label.split("\0")
         pieces[::2] = (re.sub(r"[\[\]]", "\0\\\\\\g<0>\0", piece) for piece in pieces[::2])
         label = "\0".join(pieces)
-    return wrap("[", label, f"]({url})")
+    return enclose_in_markup("[", label, f"]({url})")
 
 
 def needs_space(left: str, right: str) -> bool:
     """Whether two elements that touch in the source are separate words, which style sheets would set apart."""
-    if left[-2:] + right[:2] in (")\0\0[", "`\0\0`"):  # two links, or two pieces of code
+    if left[-2:] + right[:2] in (")\0\0[", "`\0\0`"):  # these are two links, or two pieces of code
         return True
-    if len(left) <= 2:  # a drop cap, or a currency
+    if len(left) <= 2:  # a drop cap or a currency sign joins what follows
         return False
     last = left[-1]
     first = right[0]
@@ -7633,8 +7722,8 @@ class CodeText:
     def __init__(self, node: Node) -> None:
         self.pieces: list[str] = []
         self.row = 0
-        self.sign = ""  # of a changed line, which is yet to be added
-        self.anchors: list[tuple[str, int]] = []  # each with its row
+        self.sign = ""  # the + or - that the next text of a changed line gets
+        self.anchors: list[tuple[str, int]] = []  # each anchor, with its row
         self.read(node)
         self.text = "".join(self.pieces)
 
@@ -7652,7 +7741,7 @@ class CodeText:
         after_line = False
         for child in node.children:
             if isinstance(child, str):
-                if node.tag not in ("tbody", "tr"):  # where it only lays out the source
+                if node.tag not in ("tbody", "tr"):  # in a table, this text only indents the source
                     self.add(child)
                 after_line = False
             elif child.tag == "br":
@@ -7680,7 +7769,7 @@ JOINING_TAGS = word_set("br ol p pre ul")
 
 
 def list_items(listing: Node) -> list[list[Node]]:
-    """What stands between items, like a misplaced sublist, joins the item before it."""
+    """A list's items. What stands between them, like a misplaced sublist, joins the item before it."""
     items: list[list[Node]] = []
     for child in listing.children:
         item = Node("span", [child], size=len(child.strip())) if isinstance(child, str) else child
@@ -7710,7 +7799,7 @@ def table_rows(node: Node, rows: list[list[Node]], strays: Children) -> None:
 
 
 def overflows_cell(cell: Node) -> bool:
-    """A Markdown cell can hold neither a table nor lines of code."""
+    """Whether a cell holds a table or lines of code, which a Markdown cell cannot."""
     if cell.holds & TABLE:
         return True
     return bool(cell.holds & PRE) and "\n" in cell.text().strip()
@@ -7743,13 +7832,14 @@ def placed_cells(rows: list[list[tuple[Node, str]]]) -> list[dict[int, str]]:
             while column in line:
                 column += 1
             line[column] = text
-            width = number(cell.get("colspan"), 1) or 1
+            width = leading_integer(cell.get("colspan"), 1) or 1
             spanned = range(column, min(column + width, MAX_SPANNED_COLUMNS))
             if "rowspan" in cell.attrs and spanned:
-                height = number(cell.get("rowspan"), 1) or len(rows)  # 0 is all the rest
+                # A rowspan of 0 means all the remaining rows.
+                height = leading_integer(cell.get("rowspan"), 1) or len(rows)
                 end = index + height
                 spans |= dict.fromkeys(spanned, (end, ""))
-                if len(text) <= LABEL_CHARS:
+                if len(text) <= MAX_LABEL_CHARS:
                     spans[column] = (end, text)
             column += len(spanned) or 1
         grid.append({column: text for column, text in line.items() if text})
@@ -7757,7 +7847,7 @@ def placed_cells(rows: list[list[tuple[Node, str]]]) -> list[dict[int, str]]:
 
 
 def table_markdown(grid: list[dict[int, str]]) -> str:
-    """Without the columns that are empty throughout, or the empty cells that end a row."""
+    """Write a table, without the columns that are empty throughout or the empty cells that end a row."""
     columns = sorted(set().union(*grid))
     if not columns:
         return ""
@@ -7778,16 +7868,16 @@ def icon_label(cell: Node) -> str:
     """What a screen reader says for what shows only an icon."""
     for each in cell.glance():
         label = each.first("alt", "aria-label", "title")
-        if each.tag in ("", "title"):  # a dropped element's, or a drawing's
+        if each.tag in ("", "title"):  # a dropped element and a drawing's <title> keep their text as a label
             label = each.label
         if label:
-            return label[:LABEL_CHARS]
+            return label[:MAX_LABEL_CHARS]
     return ""
 
 
 def drawn_text(cell: Node) -> str:
     """What a cell shows that has no text. Even a nameless drawing tells it from an empty cell."""
-    name = literal(icon_label(cell)) or icon_sign(bundle(cell.children))
+    name = escape_line(icon_label(cell)) or icon_sign(loose_group(cell.children))
     return name or ("(icon)" if cell.find("svg") else "")
 
 
@@ -7796,7 +7886,7 @@ def term_of(node: Node) -> str:
     parts = node.parts()
     if parts and parts[0].holds & BLOCK and not any(node.texts()):
         return term_of(parts[0])
-    return one_line(node.text()[:BOX_CHARS])[:LINE_CHARS]
+    return one_line(node.text()[:MAX_BOX_CHARS])[:MAX_LINE_CHARS]
 
 
 TYPESETTER_URL = re.compile(r"/(?:\w+\.)?latex(?:\.php)?\?|/quicklatex")
@@ -7827,17 +7917,17 @@ class Definition:
 
 
 HARD_BREAK = "  \n"
-GAP = re.compile(r"(?:[ >]*\n)*")
-MAX_MARGIN = 36  # characters: lists and quotes are indented no further
+BLANK_ROWS = re.compile(r"(?:[ >]*\n)*")
+MAX_MARGIN = 36  # lists and quotes are indented by no more characters than this
 
 
-class Sheet:
+class MarkdownSheet:
     """Markdown as it is written, row by row, and the rows on which the page's anchors and definitions fall."""
 
     def __init__(self) -> None:
         self.rows: list[str] = []  # each with the gap before it, or empty if nothing came of it
-        self.gap = ""  # between the last row and the next
-        self.margin = ""  # of the lists and quotes that we are in
+        self.gap = ""  # what comes between the last row and the next
+        self.margin = ""  # the indent of the lists and quotes that we are in
         self.opening = ""  # the margin of the next row, with the markers of the items that begin there
         self.ahead = 0  # how many rows were begun but are not yet written
         self.waiting: list[str] = []  # the anchors that no text has followed yet
@@ -7849,7 +7939,7 @@ class Sheet:
         return len(self.rows) + self.ahead
 
     def settle(self) -> None:
-        """Text has come, so the anchors that waited for it are on this row."""
+        """Place the anchors that were waiting for text on the current row."""
         for name in self.waiting:
             self.anchors.setdefault(name, self.row)
         self.waiting.clear()
@@ -7860,7 +7950,7 @@ class Sheet:
         return definition
 
     def add(self, line: str, gap: str) -> None:
-        """Add a row, and say what follows it."""
+        """Add a row, and set the gap that follows it."""
         text = self.opening + line if line else self.margin.rstrip()
         self.rows.append(self.gap + text)
         self.opening = self.margin
@@ -7908,7 +7998,7 @@ class Sheet:
         ends = [0, *accumulate(map(len, self.rows))]
 
         def start(row: int) -> int:
-            return cast(Match, GAP.match(markdown, ends[row])).end()
+            return cast(Match, BLANK_ROWS.match(markdown, ends[row])).end()
 
         filled = bisect_left(ends, len(markdown))  # the rows after these are empty
         anchors = {name: start(row) for name, row in self.anchors.items() if row < filled}
@@ -7925,25 +8015,25 @@ class Sheet:
         return markdown, anchors, entries
 
 
-# What inline text lies within. Markup of one kind doesn't nest.
+# Flags for what inline text lies within, since Markdown can't nest markup of one kind.
 IN_EMPHASIS = "*"
 IN_LINK = "["
 IN_ONE_ROW = "|"
 EMPHASIS = {"b": "**", "del": "~~", "em": "*", "i": "*", "s": "~~", "strike": "~~", "strong": "**"}
 ENCLOSED = {"option": " {} ", "q": "“{}”", "rt": "({})"}
 PERMALINK_MARKS = word_set("¶ # § 🔗 ↩ ↩︎ ↑ ^")
-READS_UNRAISED = re.compile(r"\W*|st|nd|rd|th|TM|\[.*\]")  # signs, ordinals and footnote marks
+READS_UNRAISED = re.compile(r"\W*|st|nd|rd|th|TM|\[.*\]")  # signs, ordinals and footnote marks need no ^
 
 
-class Writer:
+class MarkdownWriter:
     """Writes elements on a sheet. The methods for blocks write, and those for inline elements return marked text."""
 
     def __init__(self, base_url: str, allowance: int) -> None:
-        self.sheet = Sheet()
+        self.sheet = MarkdownSheet()
         self.base_url = base_url
         self.allowance = allowance
-        self.level = 1  # of the last heading
-        self.term_level = 2  # of the terms in the list of definitions that we are in
+        self.level = 1  # the level of the last heading
+        self.term_level = 2  # the heading level for the terms of the current definition list
         self.definition = Definition([], 0)
         self.headed_rows: set[Node] = set()
 
@@ -7953,7 +8043,7 @@ class Writer:
             raise Failure("its links or tables expand to many times its size; try another source")
 
     def address(self, reference: str) -> str:
-        url = absolute(self.base_url, reference)
+        url = absolute_url(self.base_url, reference)
         self.spend(len(url) or len(self.base_url))
         return link_target(url)
 
@@ -7991,9 +8081,9 @@ class Writer:
         return text
 
     def heading(self, node: Node) -> None:
-        """One that is left open takes in the blocks after it."""
+        """Write a heading. If its tag was left open it holds the blocks after it, which are written as blocks."""
         end = len(node.children)
-        if node.size > LITTLE_TEXT:
+        if node.size > SHORT_TEXT_CHARS:
             end = next((block.index for block in node.blocks()), end)
         text = self.line(node.children[:end], within=IN_EMPHASIS)
         self.title(text, int(node.tag[1]))
@@ -8019,10 +8109,11 @@ class Writer:
         self.term_level = term_level
 
     def term(self, node: Node) -> None:
-        """A term that links can point to, like a function's signature, is a heading."""
+        """Write a term. One that links can point to, like a function's signature, becomes a heading."""
         if "dt" not in (node.previous().tag, node.parent.tag):
             self.definition = self.sheet.define()
-        later = [part for part in node.parts() if part.tag in ("dt", "dd")]  # libxml2 nests those in an unclosed term
+        # libxml2 nests later terms inside an unclosed one.
+        later = [part for part in node.parts() if part.tag in ("dt", "dd")]
         if later:
             node.children = node.children[: later[0].index]
             node.known_text = None
@@ -8041,7 +8132,10 @@ class Writer:
         definition.end = self.sheet.row
 
     def card(self, node: Node) -> None:
-        """Markdown cannot link blocks, so the link moves to the first heading or line within."""
+        """Write a link that holds blocks.
+
+        Markdown cannot link those, so the link moves to the first heading or line.
+        """
         inner = [each for each in node.glance() if each.size and each.marks & BLOCK]
         titles = [each for each in inner if each.marks & HEADING]
         titles += [each for each in inner if not each.blocks()]
@@ -8075,14 +8169,15 @@ class Writer:
         sheet = self.sheet
         items = list_items(node)
         step = -1 if "reversed" in node.attrs else 1
-        count = number(node.get("start"), 1 if step > 0 else len(items))
+        count = leading_integer(node.get("start"), 1 if step > 0 else len(items))
         if items:
-            self.blocks(node.children[: items[0][0].index])  # for their anchors
+            self.blocks(node.children[: items[0][0].index])  # these hold no text, but may have anchors
         is_sublist = node.parent.tag in ("li", "ul", "ol")
-        if is_sublist and count == 1 and sheet.gap == sheet.blank_line:  # no other number may interrupt a paragraph
+        # CommonMark lets only a list that starts at 1 interrupt a paragraph.
+        if is_sublist and count == 1 and sheet.gap == sheet.blank_line:
             sheet.gap = "\n"
         for item in items:
-            count = number(item[0].attrs.get("value"), count)
+            count = leading_integer(item[0].attrs.get("value"), count)
             marker = f"{max(count, 0)}. " if node.tag == "ol" else "- "
             width = sheet.indent(marker, " " * len(marker))
             self.blocks(item)
@@ -8127,13 +8222,13 @@ class Writer:
         return kept
 
     def cell(self, node: Node) -> str:
-        for each in islice(node.lineage(), 3):  # with its row and its group of rows
+        for each in islice(node.lineage(), 3):  # the anchors of its row and of its group of rows lead here too
             self.sheet.waiting += each.anchors
         text = self.line(node.children, "<br>")
         return (text or drawn_text(node)).replace("|", "\\|")
 
     def row(self, node: Node) -> None:
-        """A row whose cells are written as blocks. Under a header, it defines its first line."""
+        """Write a row's cells as blocks. In a table with a header, the row is the definition of its first line."""
         definition = self.sheet.define()
         if node in self.headed_rows and not node.holds & HEADING:
             definition.terms.append(term_of(node))
@@ -8177,7 +8272,7 @@ class Writer:
     def line_break(self, _node: Node, within: str) -> str:
         if IN_ONE_ROW not in within:
             self.sheet.ahead += 1
-        return BREAK
+        return LINE_BREAK
 
     def link(self, node: Node, within: str) -> str:
         href = node.attrs.get("href", "#").strip()
@@ -8185,14 +8280,14 @@ class Writer:
             label = self.inline(node.children, within)
             if node.marks & FOOTNOTE and label.isdigit() and node.follows_text():
                 return f"\0^{label}\0"
-            is_permalink = node.size < WORD_CHARS and one_line(label) in PERMALINK_MARKS
+            is_permalink = node.size < MAX_WORD_CHARS and one_line(label) in PERMALINK_MARKS
             return "" if is_permalink and "href" in node.attrs else label
         label = self.inline(node.children, within + IN_LINK + IN_ONE_ROW)
         if not label:
             return ""
-        text = linked(label, self.address(href))
+        text = inline_link(label, self.address(href))
         if IN_ONE_ROW not in within:
-            self.sheet.ahead += text.count(BREAK)
+            self.sheet.ahead += text.count(LINE_BREAK)
         return text
 
     def image(self, node: Node, _within: str) -> str:
@@ -8200,13 +8295,13 @@ class Writer:
             return ""
         alt = one_line(node.get("alt"))[:MAX_ALT_CHARS]
         if TEX_COMMAND.search(alt) or TYPESETTER_URL.search(node.get("src")):
-            return tex_markup(delimited(alt))
+            return tex_markup(dollar_tex(alt))
         if "emoji" in node.get("class"):
             return alt
         if not is_described(node, alt):
             return ""
         url = self.source(node)
-        if not url or node.parent.tag == "noscript":  # that one stands in for a lazy image beside it
+        if not url or node.parent.tag == "noscript":  # an image in <noscript> repeats a lazy one beside it
             return ""
         self.sheet.settle()
         label = escape_inline(alt.replace("[", "(").replace("]", ")"))
@@ -8216,12 +8311,12 @@ class Writer:
         rest = self.inline(node.children, within)
         url = self.source(node)
         height = node.get("height")
-        is_tiny = "%" not in height and number(height, EMBED_PIXELS) < EMBED_PIXELS
+        is_tiny = "%" not in height and leading_integer(height, EMBED_PIXELS) < EMBED_PIXELS
         if not url or is_tiny or IN_LINK in within:
             return rest
         self.sheet.settle()
         label = node.first("title", "aria-label", "name") or node.tag
-        return f" {linked(label, url)} {rest}"
+        return f" {inline_link(label, url)} {rest}"
 
     def icon(self, node: Node, within: str) -> str:
         """In a list, a tick or a cross says whether an item holds."""
@@ -8230,11 +8325,12 @@ class Writer:
         return f" {sign} " if sign and node.is_within("li") else ""
 
     def checkbox(self, node: Node, _within: str) -> str:
-        if node.get("type") != "checkbox" or any(map(is_footnote, node.following()[:1])):  # it opens the note
+        # A checkbox before a side note only opens that note.
+        if node.get("type") != "checkbox" or any(map(is_footnote, node.following()[:1])):
             return ""
         parent = node.parent
         in_task = parent.tag in ("li", "p", "td") or "task" in parent.get("class")
-        if not in_task and "disabled" not in node.attrs:  # it is a form's, or opens a menu
+        if not in_task and "disabled" not in node.attrs:  # such a box belongs to a form, or opens a menu
             return ""
         return "[x] " if "checked" in node.attrs else "[ ] "
 
@@ -8243,7 +8339,7 @@ class Writer:
         text = self.inline(node.children, within + mark[0])
         if mark[0] in within:
             return text
-        return BREAK.join([wrap(mark, part, mark) for part in text.split(BREAK)])
+        return LINE_BREAK.join([enclose_in_markup(mark, part, mark) for part in text.split(LINE_BREAK)])
 
     def enclosed(self, node: Node, within: str) -> str:
         return ENCLOSED[node.tag].format(self.inline(node.children, within))
@@ -8272,39 +8368,39 @@ class Writer:
 
     def raised(self, node: Node, within: str) -> str:
         marked = self.inline(node.children, within)
-        text = one_line(node.text()[:LINE_CHARS])
-        if node.size > LINE_CHARS or BREAK in marked or READS_UNRAISED.fullmatch(text):
+        text = one_line(node.text()[:MAX_LINE_CHARS])
+        if node.size > MAX_LINE_CHARS or LINE_BREAK in marked or READS_UNRAISED.fullmatch(text):
             return marked
         mark = "^" if node.tag == "sup" else "_"
         if "\0" not in marked and re.fullmatch(r"[-−+]?\w+", text):
             return f"\0{mark}{text}\0"
-        return wrap(f"{mark}(", marked, ")")
+        return enclose_in_markup(f"{mark}(", marked, ")")
 
 
-BLOCK_WRITERS: dict[str, Callable[[Writer, Node], None]] = {
-    **dict.fromkeys(("h1", "h2", "h3", "h4", "h5", "h6"), Writer.heading),
-    **dict.fromkeys(("ul", "ol", "menu"), Writer.listing),
-    **dict.fromkeys(("pre", "textarea", "xmp"), Writer.code),
-    "a": Writer.card,
-    "blockquote": Writer.quotation,
-    "dd": Writer.description,
-    "dl": Writer.definitions,
-    "dt": Writer.term,
-    "summary": Writer.summary,
-    "table": Writer.table,
-    "tr": Writer.row,
+BLOCK_WRITERS: dict[str, Callable[[MarkdownWriter, Node], None]] = {
+    **dict.fromkeys(("h1", "h2", "h3", "h4", "h5", "h6"), MarkdownWriter.heading),
+    **dict.fromkeys(("ul", "ol", "menu"), MarkdownWriter.listing),
+    **dict.fromkeys(("pre", "textarea", "xmp"), MarkdownWriter.code),
+    "a": MarkdownWriter.card,
+    "blockquote": MarkdownWriter.quotation,
+    "dd": MarkdownWriter.description,
+    "dl": MarkdownWriter.definitions,
+    "dt": MarkdownWriter.term,
+    "summary": MarkdownWriter.summary,
+    "table": MarkdownWriter.table,
+    "tr": MarkdownWriter.row,
 }
-INLINE_WRITERS: dict[str, Callable[[Writer, Node, str], str]] = {
-    **dict.fromkeys(EMPHASIS, Writer.emphasis),
-    **dict.fromkeys(ENCLOSED, Writer.enclosed),
-    **dict.fromkeys(("code", "kbd", "pre", "samp", "tt"), Writer.code_span),
-    **dict.fromkeys(("audio", "embed", "frame", "iframe", "object", "video"), Writer.embed),
-    **dict.fromkeys(("sup", "sub"), Writer.raised),
-    "a": Writer.link,
-    "br": Writer.line_break,
-    "img": Writer.image,
-    "input": Writer.checkbox,
-    "math": Writer.formula,
+INLINE_WRITERS: dict[str, Callable[[MarkdownWriter, Node, str], str]] = {
+    **dict.fromkeys(EMPHASIS, MarkdownWriter.emphasis),
+    **dict.fromkeys(ENCLOSED, MarkdownWriter.enclosed),
+    **dict.fromkeys(("code", "kbd", "pre", "samp", "tt"), MarkdownWriter.code_span),
+    **dict.fromkeys(("audio", "embed", "frame", "iframe", "object", "video"), MarkdownWriter.embed),
+    **dict.fromkeys(("sup", "sub"), MarkdownWriter.raised),
+    "a": MarkdownWriter.link,
+    "br": MarkdownWriter.line_break,
+    "img": MarkdownWriter.image,
+    "input": MarkdownWriter.checkbox,
+    "math": MarkdownWriter.formula,
 }
 
 
@@ -8329,8 +8425,8 @@ TELLING_TAGS = STATING_TAGS | {"meta"}
 TELLING_ATTRIBUTES = word_set("aria-controls itemprop rel role").union(TEX_ATTRIBUTES)
 
 
-def most_chars(source: str | bytes) -> int:
-    """What a source may be made into. Absolute links and spanned cells could turn a small page into gigabytes."""
+def expansion_limit(source: str | bytes) -> int:
+    """The most characters that a source may become. Absolute links and spanned cells could make gigabytes of it."""
     return 2_000_000 + 4 * len(source)
 
 
@@ -8338,44 +8434,44 @@ def telling_nodes(nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node.tag in TELLING_TAGS or not TELLING_ATTRIBUTES.isdisjoint(node.attrs)]
 
 
-def connect(telling: list[Node], ids: NodesById) -> None:
-    """Follow what elements say about each other."""
+def mark_related_nodes(telling: list[Node], ids: NodesById) -> None:
+    """Mark the elements that attributes point out, and label an accepted answer."""
     for node in telling:
-        relate(node, ids)
+        mark_by_attributes(node, ids)
     accepted = [node for node in telling if "acceptedAnswer" in node.get("itemprop")]
-    if len(accepted) == 1:  # a list of questions and answers marks them all
+    if len(accepted) == 1:  # a list of frequent questions marks all its answers so
         accepted[0].label = "Accepted answer"
 
 
 def drop_classes(root: Node, names: frozenset[str]) -> None:
     for node in root.walk():
         if names.intersection(node.get("class").split()):
-            drop([node])
+            drop_content([node])
 
 
 def convert_html(html: str, url: str, *, full_page: bool = False, without: frozenset[str] = frozenset()) -> Conversion:
-    """`without` names classes whose elements are left out."""
+    """Convert a page. `without` names classes whose elements are left out."""
     source, menu_ids = (html, []) if full_page else cut_menus(html)
-    unseen = UNSEEN if full_page else UNSEEN | FIELDS_AND_DRAWINGS
-    with parsed(source, unseen) as nodes:
+    unseen = UNSEEN_TAGS if full_page else UNSEEN_TAGS | FIELDS_AND_DRAWINGS
+    with parsed_nodes(source, unseen) as nodes:
         root = nodes[0]
         telling = telling_nodes(nodes)
-        statements = Statements(telling)
-        base = absolute(url, statements.first("<base>")) or url
+        statements = PageStatements(telling)
+        base = absolute_url(url, statements.first("<base>")) or url
         refresh = statements.refresh(base, root)
         ids = find_anchors(nodes)
         if without:
             drop_classes(root, without)
-        connect(telling, ids)
-        selector = Selector(root, statements, url)
-        survey(root, lambda node: not full_page and selector.is_chrome(node))
-        mend(root, ids)
+        mark_related_nodes(telling, ids)
+        selector = ContentSelector(root, statements, url)
+        mark_and_drop_chrome(root, lambda node: not full_page and selector.is_chrome(node))
+        mend_markup(root, ids)
         prose = root.prose
         drop_unseen(root)
         hidden_chars = prose - root.prose
         if not full_page:
             selector.select()
-        writer = Writer(base, allowance=most_chars(html))
+        writer = MarkdownWriter(base, allowance=expansion_limit(html))
         writer.blocks(root.children)
     markdown, anchors, entries = writer.sheet.finish()
     return Conversion(

@@ -842,7 +842,9 @@ def test_page_built_to_be_slow_is_finished_or_refused():
 
 
 def tag_soup(rng):
-    tags = sorted({*searxng_mcp.TAG_MARKS, *searxng_mcp.UNSEEN, *searxng_mcp.INLINE_WRITERS, "span", "time", "msup"})
+    tags = sorted(
+        {*searxng_mcp.TAG_MARKS, *searxng_mcp.UNSEEN_TAGS, *searxng_mcp.INLINE_WRITERS, "span", "time", "msup"}
+    )
     attributes = ["", "", "hidden", "href=//[", "href=/x", "class=nav", "class=math", "id=a", "colspan=0", "rowspan=3"]
     attributes += ["type=application/ld+json", "type=math/tex", "start=-1", "alt='a b' src=x", "aria-controls"]
     attributes += ["role=table", "role=cell", "role=checkbox", "id=S:1", "id=B:1", "class=badge", "class=tab"]
@@ -1958,7 +1960,7 @@ async def test_cache_can_be_turned_off(world):
 
 
 def test_store_drops_what_was_used_longest_ago_to_stay_in_its_size():
-    store = searxng_mcp.Store(time.monotonic, 100)
+    store = searxng_mcp.ExpiringStore(time.monotonic, 100)
     for key in "abc":
         store.put(key, key, 60, 40)
         store.get("a")

@@ -216,8 +216,8 @@ def view(options: dict[str, object], text: str, *, is_markdown: bool = True) -> 
 
 def search_reply(reply: object, query: str = "tides") -> str:
     request = SearchRequest(query, max_results=50, max_chars=15_000)
-    found = product.judged(product.parse_results(reply), request, product.Catalog())
-    merged = product.Results(product.fused([found.hits]), [], found.failed)
+    found = product.judge_results(product.parse_results(reply), request, product.Catalog())
+    merged = product.Results(product.merge_rankings([found.hits]), [], found.failed)
     return product.Listing(request, merged, {}, product.MarkdownFormat()).text([])
 
 
@@ -258,7 +258,7 @@ def shapes_from_tests() -> Iterator[Shape]:
 def cases() -> Iterator[Case]:
     groups: list[tuple[str, Callable[[str], object], list[Shape]]] = [
         ("outside reader", outside_reply, MARKDOWN),
-        ("nested post", product.nested, MARKDOWN),
+        ("nested post", product.as_nested_post, MARKDOWN),
         ("PDF text", pdf_text, PDF_TEXTS),
         ("search JSON", lambda text: search_reply(json.loads(text)), SEARCH_JSON),
         ("search HTML", lambda text: search_reply(product.scrape_results(text.encode())), SEARCH_HTML),
@@ -321,7 +321,11 @@ class Growth:
     def thread_chars(self) -> int:
         """The size of the largest such input that is still converted in a thread."""
         download = Download(URL, "local", self.case.content_type, grown(self.case.shape, self.case.chars).encode())
-        return int(self.case.chars * product.LARGE_BYTES / product.effort(download, product.converter_for(download)))
+        return int(
+            self.case.chars
+            * product.MAX_THREAD_EFFORT
+            / product.conversion_effort(download, product.converter_for(download))
+        )
 
 
 def measure(case: Case) -> Growth:
