@@ -222,9 +222,10 @@ def short_date(text: str) -> str:
 
 
 def clip(text: str, most: int) -> str:
+    """Cut a text to a size. Half a number would pass for a whole one, so it goes too."""
     if len(text) <= most:
         return text
-    return text[: most - 1].rstrip() + "…" if most > 0 else ""
+    return text[: most - 1].rstrip("0123456789").rstrip() + "…" if most > 0 else ""
 
 
 def first_that_fit(items: Iterable[T], budget: int, size: Callable[[T], int]) -> list[T]:
@@ -670,11 +671,11 @@ def name_list(value: Json) -> str:
 
 def url_text(value: Json, most: int = MAX_URL_CHARS) -> str:
     """A URL as text. Models also give it as a Markdown link."""
-    return re.sub(r"^\[[^\]]*+\]\((.+)\)$", r"\1", parse_text(value, most))
+    return re.sub(r"^\[[^\]]*+\]\((\S+)(?: .*)?\)$", r"\1", parse_text(value, most))
 
 
 query_list = list_parser(parse_text, "\n", 4)
-url_list = list_parser(partial(url_text, most=100_000), r"\n|(?<![\s,]),?\s++(?=https?://)", MAX_URLS)
+url_list = list_parser(partial(url_text, most=100_000), r"\n|(?<![\s,]),?\s++(?=https?://|\[)", MAX_URLS)
 
 
 @dataclass(frozen=True)
@@ -946,7 +947,8 @@ class Tool:
             if is_unset(name, value):
                 continue
             if name == "query" and (key == "queries" or isinstance(value, list)):
-                value, *further_queries = parse_value(key, query_list, value) or [""]
+                further_queries += parse_value(key, query_list, value)
+                value = next(iter(further_queries), "")
             if name in self.parameters:
                 values[name] = parse_value(short_text(key), self.parameters[name].parse, value)
             elif name == "include_content" and "read_top" in self.parameters:
@@ -956,7 +958,7 @@ class Tool:
         if "more_queries" in self.parameters:
             values["more_queries"] = (*further_queries, *values.get("more_queries", ()))
         elif further_queries:
-            values["query"] = " ".join([values["query"], *further_queries])
+            values["query"] = " ".join(further_queries)
         notes = [f"Ignored unknown arguments: {clip(', '.join(unknown), 60)}."] if unknown else []
         required = next(iter(self.parameters))
         if not values.get(required):
@@ -1209,13 +1211,12 @@ class Catalog:
 
     def spare_engines(self, request: SearchRequest, results: Results) -> str:
         """A few web engines that are off by default, where a search has no hits and one of its web engines failed."""
-        web_engines = [engine for engine in self.engines if engine.has_pages and "general" in engine.categories]
-        if results.hits or not any(engine.name in results.failed for engine in web_engines):
+        general = [engine for engine in self.engines if "general" in engine.categories]
+        if results.hits or not any(engine.has_pages and engine.name in results.failed for engine in general):
             return ""
-        usable = (engine for engine in web_engines if not engine.is_enabled and not lacking_feature(engine, request))
-        names = [engine.name for engine in usable if engine.name not in results.failed]
-        names.sort(key=PROVEN_SPARES.__contains__, reverse=True)
-        return ",".join(names[:3])
+        spares = [engine for engine in general if engine.name in PROVEN_SPARES] or general
+        usable = (engine for engine in spares if not engine.is_enabled and not lacking_feature(engine, request))
+        return ",".join([engine.name for engine in usable if engine.name not in results.failed][:3])
 
 
 def parse_catalog(about: Json) -> Catalog:
@@ -1389,6 +1390,8 @@ class Instance:
             raise Failure(f"it redirects to {clip(target, 200)}; set SEARXNG_URL to the instance's final address")
         if response.status == 400 and isinstance(response.json(), dict):  # every other instance would refuse it too
             raise BadArgument(f"SearXNG refused the search: {clip(flat_text(response.json()), 200)}")
+        if response.status == 503:
+            raise Failure("it is busy or down (HTTP 503); search less often, or later")
         if response.status in (401, 403):
             raise Failure(f"{response.status_line}; {CREDENTIALS_ADVICE}")
         raise Failure(f"{response.status_line}; check SEARXNG_URL, with its path, and the instance's log")
@@ -1410,7 +1413,7 @@ INHERITED_VARIABLE = re.compile(
 ROUTING_VARIABLE = re.compile(r"\w+_PROXY|SSL_CERT_\w+", re.I)  # processes share an instance only if these are equal
 # This runs in SearXNG's folder, with its dependencies. It says its port and then nothing, as SearXNG's log has queries.
 SEARXNG_PROGRAM = """
-import atexit, contextlib, hmac, os, shutil, signal, sys, tempfile, threading, time, types
+import atexit, contextlib, hmac, os, select, shutil, signal, socket, sys, tempfile, threading, time, types
 
 KEY, IDLE_SECONDS = os.environ.pop("SHARING_KEY"), float(sys.argv[1])
 BURST, LONGEST_WAIT = 4, 15  # so many searches go out at once, and then one a second
@@ -1427,7 +1430,7 @@ def leave_when_unused(pipe):
         time.sleep(seconds)
     leave()
 
-def take_turn():
+def take_turn(client):
     global next_turn
     with turns:
         turn = max(next_turn, time.monotonic() - BURST + 1)
@@ -1436,7 +1439,8 @@ def take_turn():
             return False
         next_turn = turn + 1
     time.sleep(max(wait, 0))
-    return True
+    has_hung_up = select.select([client], [], [], 0)[0] and not client.recv(1, socket.MSG_PEEK)
+    return not has_hung_up
 
 def gate(environ, respond):
     global last_use
@@ -1446,10 +1450,11 @@ def gate(environ, respond):
         return Response(hmac.digest(KEY.encode(), request.query_string, "sha256"))(environ, respond)
     if not hmac.compare_digest(request.headers.get("Sharing-Key", "").encode(), KEY.encode()):
         return Response(status=401)(environ, respond)
-    if request.path == "/search" and not take_turn():
-        return Response('{"error": "too many searches are waiting; send one a second"}', 400)(environ, respond)
+    if request.path == "/search" and not take_turn(environ["werkzeug.socket"]):
+        return Response(status=503)(environ, respond)
+    reply = app(environ, respond)
     last_use = time.monotonic()
-    return app(environ, respond)
+    return reply
 
 tempfile.tempdir = tempfile.mkdtemp(prefix="searxng-mcp-")  # its databases have fixed names
 atexit.register(leave)
@@ -1509,7 +1514,7 @@ def announced_port(child: ChildProcess) -> int:
                 return int(port[1])
             said.append(line.decode(errors="replace"))
     cause = one_line(re.sub(r"(?m)^(?:Traceback|  File |    (?!cause)).*", "", "".join(said)))
-    raise Failure(f"it did not start ({cause[-300:]}); check SEARXNG_SETTINGS_PATH if it is set")
+    raise Failure(f"it did not start ({cause[-300:]}); check SEARXNG_SETTINGS_PATH, or delete its cache")
 
 
 def age_seconds(path: Path) -> float:
@@ -1518,19 +1523,35 @@ def age_seconds(path: Path) -> float:
     return math.inf
 
 
-@asynccontextmanager
-async def file_lock(file: Path) -> AsyncIterator[None]:
-    """Let one process in at a time. SQLite's lock works on every system, and ends with the process that holds it."""
-    import sqlite3
+def set_lock(file: IO[str], *, is_held: bool) -> None:
+    """Take or release a lock without waiting. The system releases it when its process ends."""
+    if sys.platform == "win32":
+        import msvcrt
 
-    file.touch()  # this raises a plain OSError if the folder is read-only
-    with closing(sqlite3.connect(file, timeout=0)) as database:
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK if is_held else msvcrt.LK_UNLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if is_held else fcntl.LOCK_UN)
+
+
+@asynccontextmanager
+async def file_lock(path: Path) -> AsyncIterator[None]:
+    with path.open("a") as file:
         while True:
-            with suppress(sqlite3.OperationalError):
-                database.execute("BEGIN IMMEDIATE")
+            with suppress(BlockingIOError, PermissionError):
+                set_lock(file, is_held=True)
                 break
             await anyio.sleep(0.05)
-        yield
+        try:
+            yield
+        finally:
+            set_lock(file, is_held=False)  # closing is not enough if a fork has the file open too
+
+
+def python_of(copy: Path) -> str:
+    """The interpreter with a copy's dependencies, or nothing if the Python that it was made from is gone."""
+    return shutil.which("python", path=f"{copy}/env/bin{os.pathsep}{copy}/env/Scripts") or ""
 
 
 class Embedded(Instance):
@@ -1582,21 +1603,29 @@ class Embedded(Instance):
 
     def newest_copy(self) -> Path | None:
         marks = sorted(self.home.glob("*/works"), key=age_seconds)
-        return marks[0].parent if marks else None
+        return marks[0].parent if marks and python_of(marks[0].parent) else None
 
     async def attach_or_launch(self) -> None:
         """Find a running instance, or start one. A stale copy runs at once, while another process renews it."""
         try:
+            self.settings_file()
             self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
             async with file_lock(self.home / "start.lock"):
                 copy = self.newest_copy()
-                if not copy or not (await self.attach(copy) or await outcome_of(self.launch(copy)) is None):
+                if not copy:
                     copy = await self.install_head_or_tested()
+                elif not await self.attach(copy):
+                    await self.launch(copy)
             renewal = self.home / "renewal"
             if age_seconds(copy / "works") > SOURCE_SECONDS and age_seconds(renewal) > RENEWAL_PAUSE_SECONDS:
                 renewal.touch()
-                settings = (self.config.source, self.config.cache_home, self.config.settings_path)
-                own_process("renew_embedded", *settings, stderr=subprocess.DEVNULL).release()
+                settings = {
+                    "SEARXNG_MCP_SOURCE": self.config.source,
+                    "SEARXNG_SETTINGS_PATH": self.config.settings_path,
+                    "SEARXNG_MCP_CACHE_SECONDS": "0",
+                    "XDG_CACHE_HOME": self.config.cache_home,
+                }
+                own_process("renew_embedded", env=os.environ | settings, stderr=subprocess.DEVNULL).release()
         except OSError as error:
             raise Failure(f"its cache can't be written ({error}); set XDG_CACHE_HOME to a folder that can") from None
         except Failure:
@@ -1614,8 +1643,9 @@ class Embedded(Instance):
 
     def address_file(self, copy: Path) -> Path:
         """The file with the address and the key of an instance that has our source, settings and proxies."""
+        lifetime = self.config.cache_seconds or os.getpid()  # an instance that ends with its process is not shared
         routing = sorted(item for item in self.environ.items() if ROUTING_VARIABLE.fullmatch(item[0]))
-        return copy / digest_of(SEARXNG_PROGRAM, self.config.cache_seconds, self.settings_file(), routing)
+        return copy / digest_of(SEARXNG_PROGRAM, lifetime, self.settings_file(), routing)
 
     async def attach(self, copy: Path) -> bool:
         """Use the instance that is running, if it proves that it has the key. Its port may be a stranger's by now."""
@@ -1632,9 +1662,6 @@ class Embedded(Instance):
         return False
 
     async def launch(self, copy: Path) -> None:
-        python = shutil.which("python", path=os.pathsep.join([f"{copy}/env/bin", f"{copy}/env/Scripts"]))
-        if not python:
-            raise Failure("its Python is gone")
         key = secrets.token_hex()
         environ = self.environ | {
             "SHARING_KEY": key,
@@ -1645,7 +1672,7 @@ class Embedded(Instance):
             "SEARXNG_SETTINGS_PATH": self.settings_file()[0],
         }
         self.let_go()
-        command = [python, "-c", SEARXNG_PROGRAM, str(self.config.cache_seconds)]
+        command = [python_of(copy), "-c", SEARXNG_PROGRAM, str(self.config.cache_seconds)]
         self.child = ChildProcess(*command, cwd=copy, env=environ, stderr=subprocess.STDOUT)
         port = await anyio.to_thread.run_sync(announced_port, self.child, abandon_on_cancel=True)
         self.url, self.headers["Sharing-Key"] = URL(f"http://127.0.0.1:{port}/"), key
@@ -1665,11 +1692,7 @@ class Embedded(Instance):
         uv = shutil.which("uv") or shutil.which(os.environ.get("UV", "uv"))  # uvx tells where uv is in the variable UV
         if not uv:
             raise Failure("it is installed with uv, which is not on the PATH; install uv, or set SEARXNG_URL")
-        self.settings_file()
         async with file_lock(self.home.parent / "install.lock"):
-            for old in self.home.parent.glob("*/*/"):  # a killed install has no mark, so it counts as old too
-                if age_seconds(old / "works") > OLD_COPY_SECONDS and old != self.newest_copy():
-                    shutil.rmtree(old, ignore_errors=True)
             copy = Path(tempfile.mkdtemp(dir=self.home))
             try:
                 log.warning("Installing SearXNG from %s", without_login(source).partition("?")[0])
@@ -1686,6 +1709,9 @@ class Embedded(Instance):
                 shutil.rmtree(copy, ignore_errors=True)
                 raise
             (copy / "works").touch()
+            for old in self.home.parent.glob("*/*/"):
+                if age_seconds(old / "works") > OLD_COPY_SECONDS:  # a killed install has no mark, so it goes too
+                    shutil.rmtree(old, ignore_errors=True)
         return copy
 
     async def archive(self, source: str) -> bytes:
@@ -1699,11 +1725,10 @@ class Embedded(Instance):
             raise Failure(f"its source can't be had ({error}); check the network and SEARXNG_MCP_SOURCE") from None
 
 
-def renew_embedded(source: str, cache_home: str, settings_path: str) -> None:
+def renew_embedded() -> None:
     """Install a new copy. This runs in a process of its own, which outlasts a short command."""
-    given = read_settings(Config, os.environ)
-    config = replace(given, source=source, cache_home=cache_home, settings_path=settings_path, cache_seconds=0)
-    asyncio.run(Embedded(Web(config), Cache(config)).install(source))
+    config = read_settings(Config, os.environ)
+    asyncio.run(Embedded(Web(config), Cache(config)).install(config.source))
 
 
 class Searxng:
@@ -2056,7 +2081,9 @@ def reads_as_public(url: URL) -> bool:
 # --- The race ---
 
 PAGING_SECONDS = 3_600  # how long after it has expired a page is still there for the offsets that it gave out
-GATE_ADDRESS = re.compile(r"//(?:accounts?|auth)\.|/(?:log[-_]?[io]n|sign[-_]?in|sso|authwall|consent)(?:[./]|$)", re.I)
+GATE_ADDRESS = re.compile(
+    r"//(?:accounts?|auth)\.|/(?:(?:wp-)?log[-_]?[io]n|sign[-_]?in|sso|authwall|authorize|\w*consent)(?:[./]|$)", re.I
+)
 GATE_CHARS = 5_000  # the longest sign-in or consent page
 FOUND_SECONDS = 86_400  # a URL that a search returned counts as public for this long
 
@@ -2096,7 +2123,7 @@ class Reader:
         if full_page.doubt or len(full_page.document.text) < len(page.document.text) / 2:
             return page
         if not request.needle or await self.workers.view(full_page, partial(lacks_what_is_sought, full_page, request)):
-            return replace(page, in_full=full_page)
+            return replace(page, in_full=full_page, warning=page.warning or full_page.warning)
         return with_warning(full_page, FROM_FULL_PAGE)
 
     async def reading(self, request: ReadRequest) -> Page:
@@ -2106,12 +2133,14 @@ class Reader:
         elif (request.section or request.fragment) and not request.full_page:
             task = replace(task, wants="ids")
         page = await self.cached(task, request)
-        return page or await self.cache.get(page_key(task), partial(self.race, task, request), Page.memory)
+        return page or await self.cache.get(
+            (task.url, task.full_page, task.wants), partial(self.race, task, request), Page.memory
+        )
 
     async def cached(self, task: ReadTask, request: ReadRequest) -> Page | None:
         """The cached page that gave out the offset, even if it has expired, or else any that will do for the view."""
         keys = [(task.url, task.full_page, wants) for wants in (task.wants, "", "ids")]
-        for key in keys:
+        for key in [*keys, (task.url, True, "")]:  # a find may have been answered from the full page
             page: Page | None = self.cache.store.get(key, grace_seconds=PAGING_SECONDS)
             if page and request.offset and request.offset in page.given_offsets:
                 return page
@@ -2205,18 +2234,16 @@ def address_of(url: str) -> str:
     return unquote(url.partition("#")[0]).rstrip("/")
 
 
-def page_key(task: ReadTask) -> Hashable:
-    return task.url, task.full_page, task.wants
-
-
 def require_arrival(asked: URL, page: Page) -> Page:
     """Refuse a short page after a redirect, if its address is a sign-in page's or holds the way back to our URL."""
-    address, _, query = page.url.partition("?")
+    address, _, query = without_tracking(page.url).partition("?")
     is_gate = GATE_ADDRESS.search(address) and not GATE_ADDRESS.search(str(asked))
     leads_back = asked.path in unquote(query) and asked.path not in unquote(address)
-    if (is_gate or leads_back) and len(page.document.text) < GATE_CHARS:
+    if not (is_gate or leads_back) or len(page.document.text) > GATE_CHARS:
+        return page
+    if len(page.document.text) < SHORT_PAGE_CHARS:
         raise Failure(f"it redirects to a sign-in or consent page ({clip(address, 100)})")
-    return page
+    return replace(page, doubt="it redirects to what may be a sign-in or consent page")
 
 
 def may_be_shell(page: Page, request: ReadRequest, doubted: list[Page]) -> bool:
@@ -2904,7 +2931,7 @@ class Thread:
         anchors: dict[str, int] = {}
         for post in self.posts:
             anchors |= dict.fromkeys(post.anchors.split(), markdown.tell())
-            body = convert_html(post.body, self.url, full_page=True).markdown if self.is_html else post.body
+            body = convert_html(post.body, self.url, full_page=True).document.text if self.is_html else post.body
             markdown.write(join_filled("\n\n", post.head, as_nested_post(body)) + "\n\n")
         return Page(self.url, self.reader, Document(markdown.getvalue(), anchors=anchors), self.facts)
 
@@ -3139,7 +3166,7 @@ WIKIPEDIA_CLUTTER = word_set("""
 
 def article_page(download: Download) -> Page:
     article = convert_html(download.text(), download.url, full_page=True, without=WIKIPEDIA_CLUTTER)
-    page = require_content(download.page(document_of(article), Facts(article.facts.title), html=download))
+    page = require_content(download.page(article.document, Facts(article.facts.title), html=download))
     if not article.facts.title:
         return page
     title = quote(article.facts.title.replace(" ", "_"), safe="/:(),")  # the title names the article after any redirect
@@ -3374,16 +3401,11 @@ def parse_hit(result: Json) -> Hit:
     )
 
 
-def translation_text(translation: Json) -> str:
-    definitions = flat_text(translation.get("definitions"))
-    return join_filled(": ", flat_text(translation["text"]), definitions)
-
-
 def answer_text(answer: Json) -> str:
     if not isinstance(answer, dict):
         return clip(flat_text(answer), 500)
     parts = [flat_text(answer.get("answer"))]
-    parts += map(translation_text, as_list(answer.get("translations")))
+    parts += (flat_text(each["text"]) for each in as_list(answer.get("translations")))
     parts += (flat_text(weather["summary"]) for weather in as_list(answer.get("current")))
     text = clip(join_filled("; ", *parts), 600)
     return join_filled(" ", text, result_url(answer.get("url")))
@@ -3483,10 +3505,7 @@ HTML_RESULT = {
 HTML_ANSWER = {
     "answer": "span[not(@class)]",
     "url": "a/@href",
-    "translations": (
-        ".//dt",
-        {"text": ".", "definitions": ("following::dd[1]/div[.='Definitions']/following::ul[1]/li", ".")},
-    ),
+    "translations": (".//dt", {"text": "."}),
     "current": {"summary": ".//summary/div[@class='summary']"},
 }
 HTML_INFOBOX = {
@@ -3962,14 +3981,15 @@ async def first_to_succeed(
     settled = count(1)
 
     async def run(item: K) -> None:
-        overdue = asyncio.get_running_loop().call_later(patience(item), turns.release)
+        start_next = cache(turns.release)  # an item that is late and then fails starts only one other
+        overdue = asyncio.get_running_loop().call_later(patience(item), start_next)
         try:
             outcome = outcomes[item] = await outcome_of(attempt(item))
         finally:
             overdue.cancel()
         await progress(f"Tried {next(tried)}")
         if isinstance(outcome, Failure) and not isinstance(outcome, Conclusive):
-            turns.release()
+            start_next()
         elif next(settled) == wanted:
             group.cancel_scope.cancel()
 
@@ -4073,20 +4093,24 @@ class Silences:
         return seconds if self.in_a_row[name] < SILENCES_ALLOWED else 0
 
     async def watch(self, name: str, seconds: float, work: Work[T]) -> T:
-        """Ask a service, and note if it answers in time.
+        """Ask a service. One with no head start runs on when it is overtaken, so that it can win it back."""
 
-        It is not stopped before then, even if another overtakes it.
-        """
+        async def watched() -> T:
+            silence = asyncio.get_running_loop().call_later(seconds, self.in_a_row.update, [name])
+            try:
+                answer = await work()
+            finally:
+                silence.cancel()
+            del self.in_a_row[name]
+            return answer
 
-        def note_outcome() -> None:
-            self.in_a_row[name] = 0 if job.task.done() else self.in_a_row[name] + 1
-
-        job = Job(work)
-        due = asyncio.get_running_loop().call_later(seconds, note_outcome)
+        if self.head_start(name, seconds):
+            return await watched()
+        job = Job(watched)
         try:
             return await job.result()
         finally:
-            job.scope.deadline = due.when()
+            job.scope.deadline = anyio.current_time() + seconds
 
 
 class Cache:
@@ -4270,7 +4294,7 @@ class Workers:
 
 MORE_MATCHES = "\n\n[More matches: raise max_chars.]"
 FROM_FULL_PAGE = "From outside the main content (full_page=true)."
-BESIDE_CHARS = 1_200  # the most that is shown from outside the main content, for a query
+BESIDE_CHARS = 2_000  # the most that is shown from outside the main content, for a query
 NO_MATCH_CHARS = 3_000  # the longest outline that is shown when no passage matches
 SECTION_LIST_CHARS = 800  # the longest list of sections under a cut page or under passages
 LINE_RANGE = re.compile(r"L(?P<first>\d{1,9})(?:C\d+)?(?:-L?(?P<last>\d{1,9})(?:C\d+)?)?")
@@ -4316,16 +4340,6 @@ def matching_sections(document: Document, sections: list[Section], name: str) ->
     return list({each.start: each for each in found}.values())
 
 
-def nearest_titles(sections: list[Section], name: str) -> list[str]:
-    wanted = set(character_ngrams(folded(name), 3))
-
-    def likeness(title: str) -> int:
-        return len(wanted.intersection(character_ngrams(folded(title), 3)))
-
-    titles = dict.fromkeys(each.title for each in sections[:5000])
-    return nlargest(8, titles, key=likeness)
-
-
 def find_sections(document: Document, name: str) -> list[Section]:
     """The sections with a name, the likeliest first. The name may be a path, like Install > Linux."""
     terms = [term for term in document.bare_terms if not document.entries_at(term.start)]
@@ -4339,7 +4353,8 @@ def find_sections(document: Document, name: str) -> list[Section]:
             sections = [each for each in sections if parent.start < each.start < parent.end]
     if found := matching_sections(document, sections, last):
         return found
-    nearest = "; ".join(nearest_titles(sections, last))
+    titles = {each.title for each in sections[:2000]}
+    nearest = "; ".join(difflib.get_close_matches(last[:40], titles, n=8, cutoff=0))
     advice = f"The nearest are: {nearest}. Or" if nearest else "The page has no headings:"
     raise Failure(f'No section matches "{clip(one_line(name), 80)}". {advice} use find or query.')
 
@@ -4524,7 +4539,6 @@ def passages_view(part: Part, query: str, budget: int) -> str:
 
 CONTEXT_CHARS = 400  # the most text that is shown on each side of a match
 AFTER_CHARS = 50  # the least text that is shown after a match, outside tables
-JSON_ESCAPE = re.compile(r"""\\["\\/]|(?:\\u[dD][89abAB][0-9a-fA-F]{2})?\\u[0-9a-fA-F]{4}""")
 
 
 def mask_markup(match: Match) -> str:
@@ -4539,21 +4553,18 @@ def mask_markup(match: Match) -> str:
     return (FILLER * before + seen).ljust(len(match[0]), FILLER)
 
 
-def mask_escape(match: Match) -> str:
-    character: str = json.loads(f'"{match[0]}"')
-    return character.ljust(len(match[0]), FILLER)
-
-
 def places_of(needle: str, text: str) -> list[int]:
     """Where a text holds another, across filler and line ends. Case counts only if the needle has a capital."""
     if needle == needle.lower():
         # İ is the one letter whose small form is longer, which would shift the offsets.
         text = text.replace("İ", "i").lower()
-    pieces = re.split(r"(\0+|(?<=\s)\s+)", text)  # the even pieces are kept, and the odd ones are passed over
+    pieces = re.split(
+        r"(\0+|(?<=\s)\s+)", text.replace("’", "'")
+    )  # the even pieces are kept, and the odd ones are passed over
     starts = list(accumulate(map(len, pieces), initial=0))[::2]
     kept_starts = list(accumulate(map(len, pieces[::2]), initial=0))
     kept = re.sub(r"[^\S ]", " ", "".join(pieces[::2]))
-    needle = " ".join(needle.split())
+    needle = " ".join(needle.replace("’", "'").split())
     places = []
     at = kept.find(needle)
     while at >= 0:
@@ -4706,10 +4717,10 @@ def lacks_what_is_sought(page: Page, request: ReadRequest) -> bool:
 def beside_main_content(full_page: Page, words: list[str], budget: int) -> str:
     """The best passage of the full page for each of the words that its main content lacks."""
     passages = passages_in([full_page.document.whole()])
-    bests = dict.fromkeys(best for word in words for best in rank_passages(word, passages)[:1])
-    texts = (best_piece(best, " ".join(words), len(best.text()) - budget // 2).text() for best in bests)
-    shown = first_that_fit(chain([f"\n\n[{FROM_FULL_PAGE}]"], texts), budget, spaced_size)
-    return "\n\n".join(shown) if words else ""
+    bests = {best: word for word in words[:4] for best in rank_passages(word, passages)[:1]}
+    share = budget // (len(bests) + 1)
+    texts = [best_piece(best, word, len(best.text()) - share).text() for best, word in bests.items()]
+    return "\n\n".join(["", f"[{FROM_FULL_PAGE}]", *texts]) if texts else ""
 
 
 def show_page(page: Page, request: ReadRequest, budget: int, frame: str = "{}") -> str:
@@ -4717,7 +4728,7 @@ def show_page(page: Page, request: ReadRequest, budget: int, frame: str = "{}") 
     part, note = select_part(page.document, request)
     if request.find and request.query:
         note = join_filled("\n", note, "query is ignored, as find is given.")
-    place = "the page"
+    place = "the page's text"
     if part != page.document.whole():
         place = "this part of the page"
     elif page.has_more and not page.in_full:
@@ -4726,7 +4737,7 @@ def show_page(page: Page, request: ReadRequest, budget: int, frame: str = "{}") 
     if request.query and not request.needle:
         absent = absent_words(request.query, [part])
     if page.in_full and absent:
-        nowhere = absent_words(request.query, [page.in_full.document.whole()])
+        nowhere = absent_words(request.query, [part, page.in_full.document.whole()])
         elsewhere = [word for word in absent if word not in nowhere]
         beside = beside_main_content(page.in_full, elsewhere, min(BESIDE_CHARS, budget // 4))
         absent = nowhere
@@ -4777,6 +4788,7 @@ INLINE_MARKUP = re.compile(
     re.X,
 )
 UNSEEN_MARKUP = re.compile(rf"{INLINE_MARKUP.pattern} | (?P<emphasis>(?<!\s)\*++ | \*++(?!\s) | ~~)", re.X)
+JSON_ESCAPE = re.compile(r"""\\["\\/]|(?:\\u[dD][89abAB][0-9a-fA-F]{2})?\\u[0-9a-fA-F]{4}""")
 # Markup that is not to be shown is overwritten with this and not cut out, so that offsets hold with links and without.
 FILLER = "\0"
 PASSAGE_CHARS = 700
@@ -4824,6 +4836,11 @@ def mask_link(match: Match) -> str:
         return match[0]
     label = INLINE_MARKUP.sub(mask_link, match["label"]) if match["opening"] == "[" else ""
     return (FILLER + label).ljust(len(match[0]), FILLER)
+
+
+def mask_escape(match: Match) -> str:
+    character: str = json.loads(f'"{match[0]}"')
+    return character.ljust(len(match[0]), FILLER)
 
 
 def without_links(markdown: str) -> str:
@@ -4914,7 +4931,10 @@ class Document:
     def headings(self) -> list[Section]:
         headings: list[Section] = []
         parent = None
-        for start, level, title in sorted(self.marked_headings() + self.numbered_headings()):
+        marked, numbered = self.marked_headings(), self.numbered_headings()
+        if len(numbered) <= max(len(marked), 2):  # then they are more likely figures in a program's output
+            numbered = []
+        for start, level, title in sorted(marked + numbered):
             while parent and parent.level >= level:
                 parent.end = start
                 parent = parent.parent
@@ -5134,7 +5154,8 @@ class Part:
         """Its words, with those of the heading, the terms and the table header that it stands under."""
         heading = last_begun(self.document.headings, self.start)
         titles = [section.title for section in (heading, *self.terms_above()) if section]
-        return folded(" ".join([*titles, self.document.table_head(self.start), self.shown()]))
+        text = JSON_ESCAPE.sub(mask_escape, self.shown()).replace(FILLER, "")
+        return folded(" ".join([*titles, self.document.table_head(self.start), text]))
 
     def terms_above(self) -> list[Section]:
         return [entry for entry in self.document.entries_at(self.start) if entry.start < self.start]
@@ -5194,7 +5215,7 @@ QUESTION_WORDS = word_set("""
     auf bei das dem den der des die ein eine einem einen einer es fur gibt hat ich im ist kann man mit nach oder sich
     sind und von wann war warum welche welchem welchen welcher welches wer werden wie wird wo wurde wurden zu""")
 SPACED_WORD = re.compile(r"[^\s,;/'’\u0e00-\u109f\u1780-\u17ff\u3000-\u9fff\uff00-\uffef]+")
-WORD_ENDING = re.compile(r"(?<=\w{4})\w{1,3}$")
+WORD_ENDING = re.compile(r"(?<=\w{4})\w{1,3}$|(?<=\w{3})(?:s|\w?ings?)$")
 
 Word = list[str]  # a word's character n-grams, which match its inflections and compounds with no dictionary
 
@@ -5249,8 +5270,13 @@ def bm25(words: list[Word], texts: list[str]) -> list[float]:
     return scores
 
 
+def has_word(text: str, word: Word) -> bool:
+    """A short word has few n-grams, so its start is enough: "logs" is in "log"."""
+    return word[0] in text if len(word) <= 3 else sum(gram in text for gram in word) > len(word) * WORD_SHARE
+
+
 def shares_a_word(words: list[Word], texts: Iterable[str]) -> bool:
-    return any(sum(gram in text for gram in word) > len(word) * WORD_SHARE for text in texts for word in words)
+    return any(has_word(text, word) for text in texts for word in words)
 
 
 def scores_in_context(scores: list[float], parts: Iterable[Part]) -> Iterator[float]:
@@ -5510,8 +5536,10 @@ SHELL_CHARS = 40
 SHORT_PAGE_CHARS = 1_500  # the longest browser check or sign-in form
 NEXT_TO_NO_TEXT_BYTES = 220  # counted in UTF-8, as a Chinese character says about as much as three letters
 FEWEST_SITE_LINKS = 8  # a page with fewer has none of its site's navigation
-PASSWORD_FIELD = re.compile(r"<input[^<>]*\btype=\W?password")
-CHALLENGE_SCRIPT = re.compile(r"<script[^<>]*(?:challenge(?!-platform/scripts)|captcha)", re.I)
+WALL_SIGNS = {
+    "a sign-in form": r"<input[^<>]*\btype=\W?password",
+    "a browser check": r"(?i)<script[^<>]*(?:challenge(?!-platform/scripts)|captcha)",
+}
 STAND_INS = (
     StandIn(
         "a browser check",
@@ -5566,12 +5594,12 @@ def require_no_wall(html: str, text: str, hidden_chars: int) -> str:
     """Refuse a sign-in form or a browser check, by signs that hold in any language. Gives any doubt that remains."""
     if len(text) > SHORT_PAGE_CHARS:
         return ""
-    is_bare = html.count("<a ") < FEWEST_SITE_LINKS
     is_tiny = len(text.encode()) < NEXT_TO_NO_TEXT_BYTES
-    if (is_bare or is_tiny) and PASSWORD_FIELD.search(html):
-        raise Failure("the site gave a sign-in form instead of the content")
-    if is_bare and CHALLENGE_SCRIPT.search(html):
-        raise Failure("the site gave a browser check instead of the content")
+    walls = [name for name, sign in WALL_SIGNS.items() if re.search(sign, html)]
+    if walls and len(re.findall(r"<a\s", html)) < FEWEST_SITE_LINKS:
+        if is_tiny or "noindex" in html:
+            raise Failure(f"the site gave {walls[0]} instead of the content")
+        return f"it looks like {walls[0]}"
     if "<script" in html and (is_tiny or hidden_chars > max(3 * len(text), SHORT_PAGE_CHARS)):
         return "it shows little text until its scripts have run"
     return ""
@@ -5593,16 +5621,12 @@ def require_legible(download: Download, document: Document) -> str:
 # --- HTML and text ---
 
 
-def document_of(conversion: Conversion) -> Document:
-    return Document(conversion.markdown, anchors=conversion.anchors, entries=conversion.entries)
-
-
 def html_page(download: Download) -> Page:
     html = download.text()
     if re.match(r"\s*[\[{]", html) and parse_json(html) is not None:
         return text_page(download)  # it is JSON that the server labelled as HTML
     conversion = convert_html(html, download.url, full_page=download.full_page)
-    document = document_of(conversion)
+    document = conversion.document
     if conversion.refresh:
         return download.page(document, conversion.facts, refresh=conversion.refresh)
     page = require_content(download.page(document, conversion.facts, warning=require_legible(download, document)))
@@ -5685,10 +5709,6 @@ def take_json_ld(markdown: str) -> tuple[str, Facts]:
         return markdown, Facts()
     scripts = [code] if parse_json(code) else code.splitlines()
     return before, json_ld_facts(scripts)
-
-
-def first_stated(*sources: Facts) -> Facts:
-    return Facts(**{name: value for facts in reversed(sources) for name, value in vars(facts).items() if value})
 
 
 def with_absolute_target(match: Match, locate: Callable[[str], str]) -> str:
@@ -5787,7 +5807,8 @@ def tidied_page(download: Download, markdown: str, stated: Facts, *, has_json_ld
         raise Failure("its links expand to many times its size; try another source")
     markdown = with_absolute_links(markdown, partial(absolute_url, download.url))
     next_page = linked_next_page(markdown, download.url)
-    facts = first_stated(stated, front, described, Facts(next_page=next_page))
+    weakest_first = (Facts(next_page=next_page), described, front, stated)
+    facts = Facts(**{name: value for each in weakest_first for name, value in vars(each).items() if value})
     markdown = without_link_runs(markdown)
     page = download.page(Document(markdown), facts, doubt=doubt_about(markdown), is_second_hand=True)
     leniency = 1 if download.reader == "local" else OUTSIDE_LENIENCY
@@ -5889,7 +5910,7 @@ def pdf_page(download: Download) -> Page:
 
 def require_pdf_text(texts: list[str]) -> str:
     """Refuse a scan, and warn of pages with no text. A short line that pages share, but for its numbers, is a stamp."""
-    pages_by_letters = Counter(re.sub(r"[\W\d]+", "", text) if len(text) < MAX_LINE_CHARS else None for text in texts)
+    pages_by_letters = Counter(re.sub(r"[\W\d]+", "", text) if len(text) < MAX_LABEL_CHARS else None for text in texts)
     stamped = sum(pages for letters, pages in pages_by_letters.items() if letters and pages > 1)
     empty = pages_by_letters[""] + stamped
     if empty == len(texts):
@@ -5936,7 +5957,7 @@ def cell_blocks(cell: Json, language: str) -> Iterator[str]:
         text = cell_text(output.get("text") or data.get("text/plain") or error)
         rendered = cell_text(data.get("text/markdown", ""))
         if "text/html" in data and text[:1] in "<":  # the plain text is missing, or only names an object
-            rendered = rendered or convert_html(cell_text(data["text/html"]), "", full_page=True).markdown
+            rendered = rendered or convert_html(cell_text(data["text/html"]), "", full_page=True).document.text
         if rendered:
             yield f"Output:\n\n{as_nested_post(rendered)}"
         elif text:
@@ -5993,7 +6014,7 @@ def feed_entry(entry: Any, url: str) -> str:
     date = short_date(field_text(entry, "pubDate", "published", "updated", "date"))
     about = join_filled(", ", escape_line(date), link, feed_link(entry, url, ENCLOSURE))
     content = feed_field(entry, "encoded", "content", "description", "summary", "*/{*}description")
-    body = convert_html(feed_html(content), link or url, full_page=True).markdown
+    body = convert_html(feed_html(content), link or url, full_page=True).document.text
     title = unescape(field_text(entry, "title")[:500])
     heading = f"## {escape_line(title) or '(no title)'}"
     return join_filled("\n\n", heading, about, as_nested_post(body))
@@ -6689,6 +6710,7 @@ OFFER_NAMES = {
 }
 MAX_JSON_LD_CHARS = 300_000  # more than a page needs to describe itself, and slow to search
 AMOUNT = re.compile(r"\d{1,12}(?:\.\d+)?")
+NOT_FREE = re.compile(r"isAccessibleForFree\W+false", re.I)
 NOT_NEW = re.compile("Used|Refurbished|Damaged")
 THOUSANDS_MARK = re.compile(r"[.,](?=\d{3}[.,])|,(?=\d{3}$)")
 NUMBERED_PAGE = re.compile(r"(?:page|paged|pg|seite|start|offset)[=/_-]?\d|[/,_-]\d\d?(?:\.\w+|/)?$", re.I)
@@ -6824,7 +6846,8 @@ class PageStatements:
         updated = short_date(self.first("article:modified_time @dateModified"))
         if published and updated[:7] > published[:7]:  # an update within the same month is not worth showing
             published += f" (updated {updated})"
-        is_paid = any(str(record.get("isAccessibleForFree")).lower() == "false" for record in self.records)
+        texts = records_of_type(self.records, "Article|Posting|WebPage")
+        is_paid = bool(NOT_FREE.search(f"{texts} isAccessibleForFree {self.values['isaccessibleforfree']}"))
         return Facts(self.first("<title> og:title"), next(authors, ""), published, self.price(), is_paid=is_paid)
 
     def price(self) -> str:
@@ -7287,14 +7310,6 @@ def is_box_label(node: Node) -> bool:
     return node.size < MAX_PHRASE_CHARS and bool(BOX_LABEL.fullmatch(one_line(node.text())))
 
 
-def is_list(node: Node) -> bool:
-    """Whether this is a list, or a <div> that holds only a list."""
-    parts = node.parts()
-    if node.tag == "div" and len(parts) == 1:
-        node = parts[0]
-    return node.tag in LIST_TAGS
-
-
 def is_led_up_to(listing: Node) -> bool:
     lead = listing.previous()
     if lead.marks & HEADING or lead.text().rstrip().endswith(":"):
@@ -7307,10 +7322,6 @@ def is_led_up_to(listing: Node) -> bool:
 def is_titled_main(node: Node) -> bool:
     """Whether this is a <main> with the page's title and a long text. It wins even over a longer sibling."""
     return node.holds & (MAIN | TITLE) == MAIN | TITLE and node.prose > LONG_STORY_CHARS
-
-
-def is_body_text(node: Node) -> bool:
-    return node.tag in TEXT_BLOCKS and node.prose > 0 and not node.marks & TITLE
 
 
 def is_lead(node: Node) -> bool:
@@ -7542,7 +7553,7 @@ class ContentSelector:
             return False
         if node.tag == "p":  # in a news story, a paragraph that is a link advertises other news
             return self.statements.is_news and node.linked > MIN_HEADLINE_CHARS
-        if is_list(node):
+        if node.find(*LIST_TAGS) in (node, *node.parts()[:1]):  # a list may have a wrapper
             return not is_led_up_to(node)
         return node.tag not in TEXT_BLOCKS and node.tag != "header"
 
@@ -7611,7 +7622,9 @@ class ContentSelector:
         marked = [each for each in siblings if each.holds & OWN_CONTENT]
         if marked == [best] and not self.is_thread:
             return HALF
-        if any(map(is_body_text, siblings)) or any(parent.texts()):
+        if any(each.tag in TEXT_BLOCKS and each.prose and not each.marks & TITLE for each in siblings) or any(
+            parent.texts()
+        ):
             return 1
         is_one_of_several = has_kin and (kind or best.tag != "div")
         if best in self.story and not is_one_of_several:
@@ -7741,8 +7754,7 @@ class CodeText:
         after_line = False
         for child in node.children:
             if isinstance(child, str):
-                if node.tag not in ("tbody", "tr"):  # in a table, this text only indents the source
-                    self.add(child)
+                self.add(child)
                 after_line = False
             elif child.tag == "br":
                 self.add("\n")
@@ -7805,10 +7817,6 @@ def overflows_cell(cell: Node) -> bool:
     return bool(cell.holds & PRE) and "\n" in cell.text().strip()
 
 
-def is_page_column(cell: Node) -> bool:
-    return cell.size > (CELL_CHARS if cell.holds & HEADING else CELL_CHARS * 2)
-
-
 def is_layout(table: Node, rows: list[list[Node]]) -> bool:
     cells = list(chain(*rows))
     if len(rows) < 2 or len(cells) == len(rows):
@@ -7818,7 +7826,7 @@ def is_layout(table: Node, rows: list[list[Node]]) -> bool:
     if any(map(overflows_cell, cells)):
         return True
     is_headed = any(cell.tag == "th" for cell in cells)
-    return not is_headed and any(map(is_page_column, cells))
+    return not is_headed and any(cell.size > CELL_CHARS * (1 if cell.holds & HEADING else 2) for cell in cells)
 
 
 def placed_cells(rows: list[list[tuple[Node, str]]]) -> list[dict[int, str]]:
@@ -8319,10 +8327,10 @@ class MarkdownWriter:
         return f" {inline_link(label, url)} {rest}"
 
     def icon(self, node: Node, within: str) -> str:
-        """In a list, a tick or a cross says whether an item holds."""
+        """A tick or a cross says whether the item beside it holds."""
         is_button = IN_LINK in within or node.parent.marks & CONTROL
         sign = "" if is_button else icon_sign(node)
-        return f" {sign} " if sign and node.is_within("li") else ""
+        return f" {sign} " if sign and (node.parent.size or node.is_within("li")) else ""
 
     def checkbox(self, node: Node, _within: str) -> str:
         # A checkbox before a side note only opens that note.
@@ -8409,15 +8417,13 @@ INLINE_WRITERS: dict[str, Callable[[MarkdownWriter, Node, str], str]] = {
 
 @dataclass(frozen=True)
 class Conversion:
-    """A page as Markdown. Offsets count characters of the Markdown."""
+    """A page as Markdown, with what else its HTML tells."""
 
-    markdown: str
+    document: Document
     facts: Facts
     hidden_chars: int  # the size of the text that the page hides
     refresh: str  # the URL to which a <meta refresh> sends the reader at once
-    anchors: Mapping[str, int] = field(default_factory=dict)  # the line on which the element with each id begins
-    omitted: frozenset[str] = frozenset()  # the ids of text that was left out
-    entries: Sequence[Section] = ()
+    omitted: frozenset[str]  # the ids of text that was left out
 
 
 # The elements that may say something about the page, or about other elements.
@@ -8428,10 +8434,6 @@ TELLING_ATTRIBUTES = word_set("aria-controls itemprop rel role").union(TEX_ATTRI
 def expansion_limit(source: str | bytes) -> int:
     """The most characters that a source may become. Absolute links and spanned cells could make gigabytes of it."""
     return 2_000_000 + 4 * len(source)
-
-
-def telling_nodes(nodes: list[Node]) -> list[Node]:
-    return [node for node in nodes if node.tag in TELLING_TAGS or not TELLING_ATTRIBUTES.isdisjoint(node.attrs)]
 
 
 def mark_related_nodes(telling: list[Node], ids: NodesById) -> None:
@@ -8455,7 +8457,7 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
     unseen = UNSEEN_TAGS if full_page else UNSEEN_TAGS | FIELDS_AND_DRAWINGS
     with parsed_nodes(source, unseen) as nodes:
         root = nodes[0]
-        telling = telling_nodes(nodes)
+        telling = [node for node in nodes if node.tag in TELLING_TAGS or not TELLING_ATTRIBUTES.isdisjoint(node.attrs)]
         statements = PageStatements(telling)
         base = absolute_url(url, statements.first("<base>")) or url
         refresh = statements.refresh(base, root)
@@ -8475,19 +8477,17 @@ def convert_html(html: str, url: str, *, full_page: bool = False, without: froze
         writer.blocks(root.children)
     markdown, anchors, entries = writer.sheet.finish()
     return Conversion(
-        markdown=markdown,
+        document=Document(markdown, anchors=anchors, entries=entries),
         facts=replace(statements.facts(), next_page=statements.next_page(base, root)),
         hidden_chars=hidden_chars,
         refresh="" if refresh == url else refresh,
-        anchors=anchors,
         omitted=frozenset(ids).union(menu_ids).difference(anchors, [""]),  # an empty id is no place
-        entries=entries,
     )
 
 
 def html_to_markdown(html: str, url: str = "") -> str:
     """The main content of a page as CommonMark, with its links made absolute against `url`."""
-    return convert_html(html, url).markdown
+    return convert_html(html, url).document.text
 
 
 if __name__ == "__main__":

@@ -906,14 +906,14 @@ PLACES = {
 @cases("name", PLACES)
 def test_anchor_leads_to_the_start_of_its_line(name):
     html, line = PLACES[name]
-    page = convert(f"<p>{PROSE}</p>{html}")
-    assert page.markdown[page.anchors["x"] - 1 :].split("\n")[:2] == ["", line]
+    page = convert(f"<p>{PROSE}</p>{html}").document
+    assert page.text[page.anchors["x"] - 1 :].split("\n")[:2] == ["", line]
 
 
 def test_ids_of_wrappers_are_anchors_and_those_of_text_left_out_are_omitted():
     html = f"<nav id=menu><p id=item>Menu</nav><div><a name=top></a></div><div id=page><main>{ARTICLE}</main></div>"
-    assert (convert(html).anchors, convert(html).omitted) == ({"top": 0, "page": 0}, {"menu", "item"})
-    assert convert(html, full_page=True).anchors == {"menu": 0, "item": 0, "top": 6, "page": 6}
+    assert (convert(html).document.anchors, convert(html).omitted) == ({"top": 0, "page": 0}, {"menu", "item"})
+    assert convert(html, full_page=True).document.anchors == {"menu": 0, "item": 0, "top": 6, "page": 6}
 
 
 def test_long_menu_keeps_its_ids_and_its_link_to_the_next_page():
@@ -923,13 +923,13 @@ def test_long_menu_keeps_its_ids_and_its_link_to_the_next_page():
 
 def test_full_page_loses_no_text_that_is_shown():
     html = f"<nav>{LINKS}</nav><p>a<svg><path d=M1><text>b</text><p>c</p><textarea>d\n e</textarea><select><option>f"
-    assert convert(html, full_page=True).markdown.endswith("(http://h/19)\n\na\n\nb\n\nc\n\n```\nd\n e\n```\n\nf")
+    assert convert(html, full_page=True).document.text.endswith("(http://h/19)\n\na\n\nb\n\nc\n\n```\nd\n e\n```\n\nf")
 
 
 def test_classes_left_out_take_their_footnotes_with_them():
     html = '<p>a<sup><a href="#n">1</a></sup></p><div class="refs"><p id="n">A long note</p></div>'
-    assert convert(html, full_page=True).markdown == "a^1\n\nA long note"
-    assert convert(html, full_page=True, without=frozenset({"refs"})).markdown == "a^1"
+    assert convert(html, full_page=True).document.text == "a^1\n\nA long note"
+    assert convert(html, full_page=True, without=frozenset({"refs"})).document.text == "a^1"
 
 
 def test_converted_page_is_freed_without_a_collection():
@@ -970,8 +970,8 @@ ENTRIES = {
 @cases("name", ENTRIES)
 def test_entry_spans_a_term_and_its_definition(name):
     html, entries = ENTRIES[name]
-    page = convert(html)
-    assert {entry.title: page.markdown[entry.start : entry.end] for entry in page.entries} == entries
+    page = convert(html).document
+    assert {entry.title: page.text[entry.start : entry.end] for entry in page.entries} == entries
 
 
 def nested_places(rng, numbers, depth=0):
@@ -992,16 +992,16 @@ def test_anchors_and_entries_fall_on_their_lines_in_any_nesting():
     rng = random.Random(3)
     for _ in range(500):
         html = nested_places(rng, iter(range(1000)))
-        page = convert(html, full_page=True)
+        page = convert(html, full_page=True).document
         assert set(page.anchors) == set(re.findall(r"id=(\w+)", html))
         for name, offset in page.anchors.items():
-            line = page.markdown[offset:].removeprefix("\n").split("\n")
-            assert f"\n{page.markdown}"[offset] == "\n"
+            line = page.text[offset:].removeprefix("\n").split("\n")
+            assert f"\n{page.text}"[offset] == "\n"
             assert re.search(rf"{name}(?!\d)", line[1] if line[0].endswith("```") else line[0]), html
         assert list(page.entries) == sorted(page.entries, key=lambda entry: entry.start)
         for entry in page.entries:
-            assert entry.title in page.markdown[entry.start : entry.end].split("\n")[0], html
-            assert f"{page.markdown}\n"[entry.end] == "\n"
+            assert entry.title in page.text[entry.start : entry.end].split("\n")[0], html
+            assert f"{page.text}\n"[entry.end] == "\n"
 
 
 def product(*offers, name="Kettle"):
@@ -1337,6 +1337,7 @@ async def test_passage_deep_in_a_definition_is_found_and_labelled_by_its_term(wo
         ("What is the moon's pulling", ""),
         ("MOON_WATER and shore-sees", "MOON_WATER"),
         ("月亮Kafka", "Kafka"),
+        ("seas and days", ""),
     ],
 )
 def test_telling_words_that_the_page_lacks_are_named(query, absent):
@@ -1545,6 +1546,7 @@ async def test_find_sees_through_the_escapes_of_json(world, call, text):
     body = json.dumps(["München", "Über", "/v1/refunds", 'a "b"', "🌊"]).replace("/", "\\/")
     world.site.serve("/", body, kind="application/json")
     assert "[1 of 1 matches.]" in await call.ok("read_url", url="http://site.example/", find=text)
+    assert "Not in" not in await call.ok("read_url", url="http://site.example/", query="München")
 
 
 async def test_only_a_row_of_a_table_or_of_a_csv_file_gets_a_header(world, call):
@@ -1565,9 +1567,11 @@ async def test_what_the_main_content_lacks_is_sought_in_the_rest_of_the_page(wor
         assert "outside" not in await read(find="moon") + await read(query="moon")
         assert len(world.site.requests) == (readers == "local")
         assert re.search(r"(?s)Warning: From outside the main content.*Price: 249", await read(find="249"))
-        assert '0 matches for "kafka" in the page.' in await read(find="kafka")
+        assert '0 matches for "kafka" in the page\'s text.' in await read(find="kafka")
         asked = await read(query="is the moon open to Kafka")
-        assert re.search(r"(?s)The moon.*From outside the main content.*at nine.*\[Not in the page: Kafka.\]$", asked)
+        assert re.search(
+            r"(?s)The moon.*From outside the main content.*at nine.*\[Not in the page's text: Kafka.\]$", asked
+        )
     assert len(world.site.requests) == 1
 
 
@@ -1580,6 +1584,24 @@ async def test_miss_claims_only_the_main_content_if_the_rest_cannot_be_had(world
         assert "[Not in the main content: price.]" in await call.ok(
             "read_url", url="http://site.example/", query="price"
         )
+
+
+async def test_outside_page_and_the_full_page_are_searched_together(world, tiers):
+    world.markdown_new.serve("/", {"success": True, "content": f"Basic plan.\n\n{TALE}"})
+    footer = f"<footer><h2>Returns</h2><p>{PROSE}<h2>Warranty</h2><p>{PROSE}</footer>"
+    world.site.serve("/", PAID + ARTICLE * 3 + footer)
+    text = await tiers.ok("read_url", url="http://site.example/", query="basic returns warranty Kafka")
+    assert re.search(r"(?s)not free to read.*Basic.*Returns.*Warranty.*\[Not in the page's text: Kafka.\]$", text)
+    found = await tiers.ok("read_url", url="http://site.example/", find="Warranty")
+    rest = await tiers.ok("read_url", url="http://site.example/", offset=re.search(r"offset=(\d+)", found)[1])
+    assert body_of(rest).startswith("## Warranty")
+
+
+def test_figures_in_code_are_no_headings_and_no_number_is_cut_in_half():
+    assert view("## Linux\n\n```\nbench\n\n3.25 GB/s read\n```\n\nThe end.", section="Linux").endswith("The end.")
+    assert searxng_mcp.clip("offset=12345", 10) == "offset=…"
+    assert "1 of 1" in view("You can’t undo it.", find="can't undo")
+    assert "Each log" in view(f"{FILLER}\n\nEach log is kept.", query="logs")
 
 
 def next_offset(text):
@@ -1715,7 +1737,11 @@ async def test_pdfs_are_read_at_once_with_a_heading_for_each_page(world, call):
         ("<title>Just a moment...</title><p>Wait", "text/html", "browser check"),
         ("<title>404 Not Found</title><p>Sorry", "text/html", "error page"),
         (f"<title>Making sure you're not a bot!</title><p>{PROSE * 2}", "text/html", "browser check"),
-        (f'<script src="/challenge.js"></script><p>{"正在确认您不是机器人。" * 30}', "text/html", "browser check"),
+        (
+            f'<meta name=robots content=noindex><script id="challenge"></script><p>{"正在确认您不是机器人。" * 30}',
+            "text/html",
+            "browser check",
+        ),
         ('<h1>Kirjaudu</h1><form><input type="password"></form>', "text/html", "sign-in form"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -1742,10 +1768,13 @@ SCRIPTED = '<script src="/app.js"></script>'
         (PAID + ARTICLE * 10, ""),
         (f"{SCRIPTED}<h1>潮汐</h1><p>扫一扫", "until its scripts have run"),
         ("<h1>潮汐</h1><p>扫一扫", ""),
+        (f'<meta itemprop="isAccessibleForFree" content="false">{ARTICLE}', "not free to read"),
+        (json_ld({"@type": "Museum", "isAccessibleForFree": False}) + ARTICLE, ""),
+        (f'<script src="/captcha.js"></script>{ARTICLE}', "looks like a browser check"),
         (f"{SCRIPTED}{ARTICLE}<div hidden>{PROSE * 9}</div>", "until its scripts have run"),
         (f'<nav>{LINKS}<input type="password"></nav><script src="/captcha.js"></script>{ARTICLE}', ""),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 async def test_what_may_be_a_part_of_a_page_has_a_warning(world, call, html, warning):
     world.site.serve("/", html)
@@ -1766,6 +1795,7 @@ async def test_pages_of_a_pdf_that_have_no_text_are_counted(world, call):
         ("/team/report", "/kirjaudu?paluu=%2Fteam%2Freport", True),
         ("/team/report", "/team/report/?from=/team/report", False),
         ("/team/report", "/informed-consent-forms", False),
+        ("/team/report", "/new?utm_source=/team/report", False),
         ("/login", "/login/help", False),
     ],
 )
@@ -1957,6 +1987,14 @@ async def test_cache_can_be_turned_off(world):
         await call.ok("read_url", url="http://site.example/")
         await call.ok("read_url", url="http://site.example/")
     assert len(world.site.requests) == 2
+
+
+@cases(("megabytes", "is_kept"), [(60, True), (66, False)])
+async def test_cache_holds_64_megabytes(world, call, megabytes, is_kept):
+    world.site.serve("*", "a" * 500_000, kind="text/plain")  # with the copies that views make, it counts three times
+    for number in [*range(megabytes * 2 // 3), 0]:
+        await call.ok("read_url", url=f"http://site.example/{number}")
+    assert [request.path for request in world.site.requests].count("/0") == (1 if is_kept else 2)
 
 
 def test_store_drops_what_was_used_longest_ago_to_stay_in_its_size():
@@ -2193,6 +2231,25 @@ async def test_token_and_trust_stay_with_the_origin_of_a_service(world, same_ori
     async with world.client(SEARXNG_MCP_GITHUB_TOKEN="gh") as call:
         assert "Reader: github" in await call.ok("read_url", url="https://github.com/o/r")
     assert ("authorization" in stub.requests[-1].headers) == same_origin
+
+
+@cases("scheme", ["https", "http"])
+async def test_token_does_not_follow_a_redirect_from_https_to_http_on_its_host(world, tmp_path, scheme):
+    class Ports(httpcore.AnyIOBackend):
+        async def connect_tcp(self, host, port, **options):
+            return await super().connect_tcp("127.0.0.1", secure.port if port == 443 else world.site.port)
+
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("api.example").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    config = world.config(SEARXNG_MCP_GITHUB_TOKEN="gh", SSL_CERT_FILE=str(tmp_path / "ca.pem"))
+    async with aclosing(await Stub().start(tls)) as secure:
+        secure.serve("/repos/o/r/readme", "", 301, location=f"{scheme}://api.example/moved")
+        stub = secure if scheme == "https" else world.site
+        stub.serve("/moved", "# Read me")
+        async with searxng_mcp.Tools(replace(config, github_api_url="https://api.example", backend=Ports())) as tools:
+            assert "Reader: github" in await tools.read_url("https://github.com/o/r")
+    assert ("authorization" in stub.requests[-1].headers) == (scheme == "https")
 
 
 async def test_redirect_from_a_trusted_service_is_guarded(world, call):
@@ -2537,10 +2594,10 @@ async def test_no_results_are_an_outage_only_if_every_web_engine_failed(world, c
 
 async def test_outage_of_an_own_instance_names_engines_to_try_and_asks_none(world, call):
     google = ABOUT["engines"][0]
-    spares = [google | {"name": name, "enabled": False} for name in ("a", "b", "c", "bing")]
+    spares = [google | {"name": name, "enabled": False, "paging": False} for name in ("baidu", "bing", "mwmbl")]
     world.searxng.serve("/config", ABOUT | {"engines": [*ABOUT["engines"], *spares]})
     world.searxng.serve("/search", results(unresponsive_engines=[["google", "CAPTCHA"]]))
-    assert "engines=bing,a,b." in await call.error("search", query="tides")
+    assert "engines=bing,mwmbl." in await call.error("search", query="tides")
     assert len(world.searxng.searches) == 1
 
 
@@ -2688,7 +2745,7 @@ async def test_real_searxng_gives_the_same_in_json_and_in_html(world, tmp_path):
         for json_off_until in (0, math.inf):
             tools._app.searxng.embedded.json_off_until = json_off_until
             text = await tools.search("kinds")
-            assert "Answer: Gezeiten: rise, fall; Flut\nInfobox: Tide: Sea. https://en.wikipedia.org/wiki/T" in text
+            assert "Answer: Gezeiten; Flut\nInfobox: Tide: Sea. https://en.wikipedia.org/wiki/T" in text
             assert re.search(r"c.example/\n```\ndef tide\(\):\n    return 2\n```\n\(stub.*\nfile: a.py\n", text)
             assert "address: Light, 1, Pier Road, Hull" in text
             assert all(part in text for part in ("port: Hull; depth: 9", "version: 1.2", "(2026-03-04; stub"))
@@ -2726,11 +2783,11 @@ def tiny_searxng(version="first", status=200):
 
 
 def processes_in(folder):
-    """The ids of the processes that run in a folder, or name it."""
+    """The ids of the processes that run in a folder, or have it in their environment."""
     found = []
     for each in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if str(folder) in f"{(each / 'cwd').readlink()} {(each / 'cmdline').read_text()}":
+            if str(folder) in f"{(each / 'cwd').readlink()} {(each / 'environ').read_bytes()}":
                 found.append(int(each.name))
     return found
 
@@ -2794,6 +2851,12 @@ async def test_unused_instance_leaves_and_a_stranger_on_its_port_gets_no_query(w
 
 
 @needs_uv
+async def test_instance_that_ends_with_its_process_is_not_shared(world, embedded):
+    async with searxng_mcp.Tools(read_settings(Config, embedded.settings)) as tools:
+        assert pid_in(await tools.search("tides")) != pid_in(await embedded())
+
+
+@needs_uv
 async def test_embedded_searxng_is_paced_and_serves_nobody_else(embedded):
     async with searxng_mcp.Tools(read_settings(Config, embedded.settings)) as tools:
         texts = await asyncio.gather(*(tools.search(f"tides {number}") for number in range(6)))
@@ -2822,7 +2885,9 @@ async def test_stale_copy_runs_while_it_is_renewed_once(world, tmp_path, embedde
     for pid in processes_in(tmp_path):
         await until_ended(pid)
     assert ("1. second" in await embedded()) == (status == 200)
-    assert (len(world.api.requests), processes_in(f'{tmp_path}/cache"')) == (2, [])
+    for pid in processes_in(tmp_path):
+        await until_ended(pid)
+    assert len(world.api.requests) == 2
 
 
 @cases("name", ["XDG_CACHE_HOME", "SEARXNG_SETTINGS_PATH"])
@@ -3203,6 +3268,32 @@ async def test_silent_readers_lose_their_head_start(world):
         await world.jina.until(lambda: len(world.jina.requests) == 4)
 
 
+async def test_cancelled_call_sends_no_further_url_to_a_reader(world, tiers):
+    world.markdown_new.serve("/", hang)
+    batch = asyncio.create_task(tiers.ok("read_urls", urls=[f"http://site.example/{n}" for n in range(10)]))
+    await world.markdown_new.until(lambda: len(world.markdown_new.requests) == 6)
+    batch.cancel()
+    await world.markdown_new.until(lambda: not world.markdown_new.connections)
+    assert len(world.markdown_new.requests) == 6
+
+
+async def test_item_that_is_late_and_then_fails_starts_only_one_other():
+    second_began = asyncio.Event()
+
+    async def attempt(item):
+        if item == "late":
+            await second_began.wait()
+            raise Failure("down")
+        second_began.set()
+        for _ in range(20):
+            await anyio.sleep(0)
+        return item
+
+    patience = {"late": 0, "second": 9, "third": 9}
+    outcomes = await searxng_mcp.first_to_succeed(list(patience), attempt, wanted=1, patience=patience.get)
+    assert list(outcomes) == ["late", "second"]
+
+
 async def test_error_blames_the_party_that_was_slow(world):
     async def never(host):
         await anyio.sleep_forever()
@@ -3240,9 +3331,9 @@ async def test_only_a_prompt_refresh_to_another_url_is_followed(world, call, tag
     assert ("Moved here" in await call.ok("read_url", url="http://site.example/")) == followed
 
 
-@cases(("address", "reader"), [(PUBLIC, "markdown.new"), ("10.0.0.1", "")])
-async def test_only_a_host_with_a_public_address_goes_out(world, tiers, address, reader):
-    world.names["site.example"] = [address]
+@cases(("addresses", "reader"), [([PUBLIC], "markdown.new"), (["10.0.0.1"], ""), ([PUBLIC, "10.0.0.1"], ""), ([], "")])
+async def test_only_a_host_whose_addresses_are_all_public_goes_out(world, tiers, addresses, reader):
+    world.names["site.example"] = addresses
     result = await tiers.client.call_tool("read_url", {"url": "http://site.example/tides"})
     assert (f"Reader: {reader}" if reader else "was withheld") in result.content[0].text
     assert (len(world.markdown_new.requests), len(world.jina.requests)) == (bool(reader), 0)
@@ -3263,6 +3354,15 @@ async def test_url_that_a_search_returned_is_known_to_be_public(world, tiers, ad
     await tiers.ok("search", query="tides")
     await tiers.ok("read_url", url=f"http://{address}")
     await tiers.ok("read_url", url=f"http://{address}?key=1")
+    assert len(world.markdown_new.requests) == goes_out
+
+
+@cases(("hours", "goes_out"), [(23, True), (25, False)])
+async def test_url_that_a_search_returned_is_public_for_a_day(world, tiers, hours, goes_out):
+    world.searxng.serve("/search", results(hit("3xYz9Qa")))
+    await tiers.ok("search", query="tides")
+    world.now += hours * 3600
+    await tiers.ok("read_url", url="http://site.example/3xYz9Qa")
     assert len(world.markdown_new.requests) == goes_out
 
 
@@ -3440,6 +3540,7 @@ async def test_arguments_are_forgiven_where_the_meaning_is_plain(world, call, ar
     "arguments",
     [
         {"q": "neap", "more_queries": ["ebb", "flood"]},
+        {"query": "neap", "queries": ["ebb", "flood"]},
         {"queries": '["neap", "ebb", "flood"]'},
         {"query": ["neap", "ebb"], "more_queries": "flood"},
     ],
@@ -3453,8 +3554,9 @@ async def test_queries_are_taken_under_other_names_and_as_a_list(world, call, ar
 async def test_markdown_link_is_a_url_and_a_prompt_is_a_query(world, call):
     world.site.serve("/a_(b)", ARTICLE)
     link = "[Tides](http://site.example/a_(b))"
-    assert "Not in the page: Kafka, Hull." in await call.ok("read_url", url=link, prompt=["Kafka", "Hull"])
-    assert "How tides work" in await call.ok("read_urls", urls=[link])
+    assert "Not in the page's text: Kafka, Hull." in await call.ok("read_url", url=link, prompt=["Kafka", "Hull"])
+    both = await call.ok("read_urls", urls=f'{link}, [Again](http://site.example/a_(b)?2 "Title")')
+    assert both.count("How tides work") == 2
 
 
 @cases(
@@ -3477,6 +3579,24 @@ async def test_markdown_link_is_a_url_and_a_prompt_is_a_query(world, call):
 )
 async def test_unclear_argument_is_named_with_what_it_takes(call, tool, arguments, message):
     assert await call.error(tool, **arguments) == message
+
+
+async def test_no_call_outlasts_fifty_seconds(world):
+    async def note_deadline(*_):
+        deadlines.append(anyio.current_effective_deadline() - anyio.current_time())
+        return searxng_mcp.Reply("")
+
+    deadlines = []
+    async with aclosing(searxng_mcp.App(world.config())) as app:
+        await app.call(replace(searxng_mcp.READ, run=note_deadline), {"url": "a"})
+    assert 45 < deadlines[0] <= 50
+
+
+async def test_notes_count_in_the_size_of_a_reply(world, call):
+    world.site.serve("/", "a" * 9000, kind="text/plain")
+    text = await call.ok("read_url", url="http://site.example/", max_chars=1000, **{"x" * 50: 1})
+    assert text.endswith("xxx.]")
+    assert 950 < len(text) <= 1000
 
 
 async def test_batch_keeps_order_shares_fairly_and_reports_failures_in_place(world, call):
@@ -3777,6 +3897,18 @@ async def test_http_checks_host_origin_and_token(world):
         asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,mcp-name"}
         preflight = await http.options("/mcp", headers=page | asking)
         assert (preflight.status_code, preflight.headers["access-control-allow-origin"]) == (200, page["Origin"])
+
+
+async def test_default_server_on_loopback_refuses_another_host(world):
+    async with http_server(world) as (_, _, http):
+        for host, status in (("localhost", 200), ("other.example", 421)):
+            assert (await http.post("/mcp", json=rpc("search"), headers={"Host": host})).status_code == status
+
+
+@cases(("token", "is_right"), [("hunter2", True), ("hunter", False), ("hunter22", False), ("", False)])
+def test_only_the_whole_token_is_right(token, is_right):
+    headers = {"host": "localhost", "authorization": f"Bearer {token}"}
+    assert (searxng_mcp.access_refusal(HttpConfig(token="hunter2"), headers) is None) == is_right
 
 
 async def test_http_stops_a_call_whose_client_left_and_finishes_one_on_sigterm(world):
