@@ -148,7 +148,7 @@
                 # Older releases don't fill in $VARIABLE, so the placeholder itself would be the secret key.
                 assertion =
                   !cfg.localSearx
-                  || builtins.compareVersions lib.trivial.release "25.11" >= 0
+                  || builtins.compareVersions (lib.trivial.release or "25.11") "25.11" >= 0
                   || config.services.searx.settings.server.secret_key != "$GENERATED_SEARX_SECRET";
                 message = "services.searxng-mcp: before NixOS 25.11, localSearx needs services.searx.settings.server.secret_key, like \"@NAME@\" with an environmentFile.";
               }

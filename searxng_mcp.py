@@ -114,7 +114,7 @@ if TYPE_CHECKING:  # the SDK takes longer to import than a whole read from the c
     from starlette.types import ASGIApp, Receive, Scope, Send
 
 __all__ = ["Failure", "Tools", "html_to_markdown", "main", "read_url", "read_urls", "search"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 K = TypeVar("K")
 P = ParamSpec("P")

@@ -558,6 +558,7 @@ async def test_markdown_link_is_a_url_and_a_prompt_is_a_query(world, call):
     ("tool", "arguments", "message"),
     [
         ("search", {"w": "a"}, "query is required. Ignored unknown arguments: w."),
+        ("search", {"query": {"a": 1}}, "query takes text of at most 2,000 characters."),
         ("search", {"query": "a" * 2001}, "query takes text of at most 2,000 characters."),
         ("search", {"query": "a", "limit": "many"}, "limit takes a whole number from 1 to 50."),
         ("search", {"query": "a", "time_range": "hour"}, "time_range takes one of day, week, month, year."),
@@ -597,7 +598,7 @@ async def test_notes_count_in_the_size_of_a_reply(world, call):
 async def test_downloads_run_side_by_side_up_to_the_limit(world):
     world.site.serve("*", hang)
     async with world.client(SEARXNG_MCP_MAX_PARALLEL="3") as call:
-        batch = asyncio.create_task(call.ok("read_urls", urls=[f"http://site.example/{n}" for n in range(9)]))
+        batch = asyncio.create_task(call.ok("read_urls", urls=[f"http://site{n}.example/" for n in range(9)]))
         await world.site.until(lambda: len(world.site.requests) == 3)
         world.searxng.serve("/search", results(hit(1)))
         await call.ok("search", query="not starved")
@@ -795,6 +796,8 @@ async def test_stock_instance_is_read_from_its_html_and_not_asked_for_json_again
         (reply("", 302, location="http://site.example/search?q=tides"), "redirects to http://site.example/search;"),
         (reply("<form>Log in</form>"), "login page"),
         (reply("Forbidden", 403), "credentials"),
+        (reply({"error": "Bad gateway"}, 502), "the instance's log"),
+        (reply("", 503), "busy"),
         (reply({"results": 5}), "not in the format"),
         (hang, "no answer within 0.3 s"),
     ],
@@ -1132,6 +1135,7 @@ needs_uv = pytest.mark.skipif(not shutil.which("uv") or sys.platform != "linux",
 def tiny_searxng(version="first", status=200):
     app = TINY_APP.replace("VERSION", version).replace("STATUS", str(status))
     files = {"searx/webapp.py": app, "searx/__init__.py": TINY_SETTINGS, "requirements.txt": ""}
+    files |= {"searx/deep/in/it.py": "", "docs/unused.txt": ""}
     return reply(archive({f"top/{name}": text for name, text in files.items()}), kind="application/x-gzip")
 
 
@@ -1206,7 +1210,8 @@ async def test_unused_instance_leaves_and_a_stranger_on_its_port_gets_no_query(w
 @needs_uv
 async def test_instance_that_ends_with_its_process_is_not_shared(world, embedded):
     async with searxng_mcp.Tools(read_settings(Config, embedded.settings)) as tools:
-        assert pid_in(await tools.search("tides")) != pid_in(await embedded())
+        (ours,) = {pid_in(await tools.search("tides")) for _ in range(3)}
+        assert pid_in(await embedded()) != ours
 
 
 @needs_uv
@@ -1225,6 +1230,7 @@ async def test_broken_head_gives_way_to_the_tested_commit_which_runs_offline(wor
     assert "1. first" in await embedded()
     assert [request.path for request in world.api.requests] == ["/HEAD.tar.gz", f"/{searxng_mcp.TESTED_COMMIT}.tar.gz"]
     assert "1. first" in await embedded(PATH="")
+    assert list(tmp_path.glob("cache/**/unused.txt")) == []
     assert (len(world.api.requests), len(list(tmp_path.glob("cache/*/*/*/")))) == (2, 1)
 
 
@@ -2301,6 +2307,23 @@ async def test_proxy_serves_pages_but_not_a_loopback_searxng(world):
     assert [request.target for request in world.api.requests] == ["http://missing.example/"]
 
 
+@cases(("variable", "is_proxied"), [("HTTP_PROXY", True), ("HTTPS_PROXY", False)])
+async def test_search_at_a_remote_instance_takes_the_proxy_of_its_scheme(world, variable, is_proxied):
+    for stub in (world.api, world.site):
+        stub.serve("*", results(hit(1)))
+    async with world.client(SEARXNG_URL=f"http://{PUBLIC}", **{variable: world.api.url}) as call:
+        await call.ok("search", query="tides")
+    assert (len(world.api.searches), len(world.site.searches)) == (is_proxied, not is_proxied)
+
+
+async def test_only_a_redirect_with_a_location_is_followed_over_a_kept_connection(world, call):
+    world.site.serve("/a", ARTICLE, location="/elsewhere")
+    world.site.serve("/b", "", 302)
+    assert "How tides work" in await call.ok("read_url", url="http://site.example/a")
+    assert "HTTP 302" in await call.error("read_url", url="http://site.example/b")
+    assert len(world.dialled) == 1
+
+
 @cases(
     ("url", "direct"),
     [
@@ -2309,10 +2332,12 @@ async def test_proxy_serves_pages_but_not_a_loopback_searxng(world):
         ("http://a.b:81/", True),
         ("http://a.b/", False),
         ("http://xc.d/", False),
+        ("https://e.f/", True),
+        ("http://e.f/", False),
     ],
 )
 def test_no_proxy_takes_networks_ports_and_domains(url, direct):
-    assert searxng_mcp.bypasses_proxy(httpx.URL(url), "[::1], 10.0.0.0/8,a.b:81,.c.d") == direct
+    assert searxng_mcp.bypasses_proxy(httpx.URL(url), "[::1], 10.0.0.0/8,a.b:81,.c.d,e.f:443") == direct
 
 
 @cases("same_origin", [True, False])

@@ -21,7 +21,7 @@ from functools import cache
 from pathlib import Path
 from statistics import mean
 
-from common import print_table
+from common import data_folder, print_table
 from readers import simulated_markdown_new
 
 from searxng_mcp import Tools
@@ -142,7 +142,7 @@ async def main(folder: Path, max_chars: int, *, misses: bool) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("questions", type=Path)
+    parser.add_argument("questions", type=lambda name: data_folder("questions.json", given=name))
     parser.add_argument("--max-chars", type=int, default=15_000)
     parser.add_argument("--misses", action="store_true", help="list the questions that the local reader misses")
     given = parser.parse_args()

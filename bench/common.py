@@ -37,13 +37,34 @@ class Sample:
         return zlib.crc32((urlsplit(self.url).hostname or "").removeprefix("www.").encode()) % 5 == 0
 
 
-def load_wcxb(split: str) -> list[Sample]:
+def data_folder(*patterns: str, given: str = "") -> Path:
+    """The folder that the command names, if it holds one of these. Otherwise the script ends with its usage."""
+    name = given or "".join(sys.argv[1:2])
+    if name and any(any(Path(name).glob(pattern)) for pattern in patterns):
+        return Path(name)
+    problem = f"{name} holds no {' or '.join(patterns)}." if name else "Name the folder with the data."
+    sys.exit(f"{problem}\n\n{sys.modules['__main__'].__doc__}")
+
+
+def load_samples(given: str = "") -> list[Sample]:
+    """A split of WCXB, or a clone of article-extraction-benchmark, each as it is published."""
+    folder = data_folder("ground-truth/*.json", "ground-truth.json", given=given)
+
+    def html(name: str) -> str:
+        return gzip.decompress((folder / "html" / f"{name}.html.gz").read_bytes()).decode(errors="replace")
+
+    if (folder / "ground-truth.json").exists():
+        records = json.loads((folder / "ground-truth.json").read_bytes())
+        return [
+            Sample(name, each.get("url", ""), "article", html(name), each["articleBody"])
+            for name, each in records.items()
+        ]
     samples = []
-    for file in sorted(Path(split, "ground-truth").glob("*.json")):
+    for file in sorted(folder.glob("ground-truth/*.json")):
         record = json.loads(file.read_bytes())
-        html = gzip.decompress(Path(split, "html", f"{file.stem}.html.gz").read_bytes()).decode(errors="replace")
         kind = record["_internal"]["page_type"]["primary"].replace("category", "collection")
-        samples.append(Sample(file.stem, record["url"] or "", kind, html, record["ground_truth"]["main_content"] or ""))
+        truth = record["ground_truth"]["main_content"] or ""
+        samples.append(Sample(file.stem, record["url"] or "", kind, html(file.stem), truth))
     return samples
 
 

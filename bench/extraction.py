@@ -2,13 +2,11 @@
 
 uv run --python 3.12 --with trafilatura --with rs-trafilatura bench/extraction.py DATA_SET
 
-DATA_SET is a split of WCXB, or any folder laid out like one, such as the news pages of article-extraction-benchmark:
-html/NAME.html.gz and ground-truth/NAME.json.
+DATA_SET is the folder dev of a clone of WCXB, or a clone of article-extraction-benchmark.
 """
 
 import asyncio
 import re
-import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
@@ -17,7 +15,7 @@ from statistics import mean
 import lxml.html
 import rs_trafilatura
 import trafilatura
-from common import Sample, load_wcxb, page_reader, print_table, recall_and_f1, words
+from common import Sample, load_samples, page_reader, print_table, recall_and_f1, words
 
 from test_searxng_mcp import body_of
 
@@ -62,9 +60,9 @@ def precision(markdown: str, truth: str) -> float:
     return (got & Counter(re.findall(r"\w+", truth.lower()))).total() / got.total()
 
 
-async def main(split: str) -> None:
+async def main(samples: list[Sample]) -> None:
     async with page_reader() as read:
-        await score(load_wcxb(split), read)
+        await score(samples, read)
 
 
 async def score(samples: list[Sample], read: Callable[[Sample], Awaitable[str]]) -> None:
@@ -95,4 +93,4 @@ async def score(samples: list[Sample], read: Callable[[Sample], Awaitable[str]])
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1]))
+    asyncio.run(main(load_samples()))

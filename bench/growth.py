@@ -351,6 +351,8 @@ def print_growths(growths: list[Growth]) -> None:
 def main(word: str = "") -> int:
     signal.signal(signal.SIGPROF, interrupt)
     growths = [measure(case) for case in cases() if word in case.name]
+    if not growths:
+        sys.exit(f"No case has {word} in its name.\n\n{__doc__}")
     failed = sum(each.ratio > WORST_RATIO for each in growths)
     growths.sort(key=lambda each: each.ratio, reverse=True)
     print("The steepest:\n")

@@ -3,18 +3,21 @@
 uv run bench/links.py FOLDER_OF_HTML_FILES...
 """
 
+import asyncio
 import random
 import re
 import sys
+from contextlib import AsyncExitStack
 from functools import cache
 from pathlib import Path
 from statistics import mean
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import lxml.html
-from common import print_table, words
+from common import data_folder, print_table, words
 
-from searxng_mcp import Download, Failure, Page, ReadRequest, html_page, show_page
+from searxng_mcp import Failure, Tools
+from test_searxng_mcp import World, reply
 
 LINKS = 200
 TARGET_WORDS = 5  # of the text that a browser shows at the target
@@ -25,11 +28,6 @@ NOT_STEPS = "[not(ancestor::p[a[@rel='up']])]"  # the "Next, Previous, Up" line 
 @cache
 def parsed(file: Path) -> lxml.html.HtmlElement:
     return lxml.html.document_fromstring(file.read_bytes(), lxml.html.HTMLParser(encoding="utf-8"))
-
-
-@cache
-def page(file: Path, full_page: bool) -> Page:
-    return html_page(Download(f"http://manual.example/{file.name}", "local", "text/html", file.read_bytes(), full_page))
 
 
 def target_words(file: Path, fragment: str) -> list[str]:
@@ -51,20 +49,28 @@ def deep_links(folder: Path) -> list[tuple[Path, str]]:
     return [(file, fragment) for file, fragment in chosen if file.is_file() and target_words(file, fragment)][:LINKS]
 
 
-def opens_at_target(file: Path, fragment: str) -> bool:
+async def opens_at_target(tools: Tools, file: Path, fragment: str) -> bool:
     """A place in the midst of a paragraph or a row is reached when the reply opens with that."""
     try:
-        found = page(file, unquote(fragment) in page(file, False).omitted)
-        header, _, body = show_page(found, ReadRequest(f"#{fragment}", links=False), 15_000).partition("\n\n")
+        text = await tools.read_url(f"http://manual.example{quote(str(file.absolute()))}#{fragment}", links=False)
     except Failure:
         return False
+    header, _, body = text.partition("\n\n")
     opening = max(words(body.partition("\n")[0]), words(body)[:OPENING_WORDS], key=len)
     return "names nothing" not in header and "".join(target_words(file, fragment)) in "".join(opening)
 
 
-if __name__ == "__main__":
+async def main(folders: list[Path]) -> None:
     rows = {}
-    for name in sys.argv[1:]:
-        links = deep_links(Path(name))
-        rows[name] = [str(len(links)), f"{mean(opens_at_target(*link) for link in links):.1%}"]
+    async with AsyncExitStack() as stack:
+        world = await World(stack).start()
+        world.site.serve("*", lambda request: reply(Path(unquote(request.path)).read_bytes()))
+        tools = await stack.enter_async_context(Tools(world.config()))
+        for folder in folders:
+            opened = [await opens_at_target(tools, *link) for link in deep_links(folder)]
+            rows[str(folder)] = [str(len(opened)), f"{mean(opened):.1%}" if opened else "it has no deep links"]
     print_table(["Links", "Open at their target"], rows)
+
+
+if __name__ == "__main__":
+    asyncio.run(main([data_folder("**/*.html", given=name) for name in sys.argv[1:] or [""]]))

@@ -22,7 +22,7 @@ from statistics import mean, median
 
 import mcp
 from answers import UNSEARCHABLE_SETS, is_answered, pages_for, serve_pages
-from common import PROGRAM, Sample, load_wcxb, loopback_only, print_table, recall_and_f1
+from common import PROGRAM, Sample, data_folder, load_samples, loopback_only, print_table, recall_and_f1
 from load import family_megabytes
 
 from test_searxng_mcp import Request, Stub, World, children_of, hang, hit, results
@@ -221,7 +221,7 @@ async def print_felt(ours: Contender, peer: Contender, folder: Path) -> None:
 
 def choose_samples(split: str, *, all_domains: bool) -> list[Sample]:
     """Spread evenly over the split."""
-    pool = [each for each in load_wcxb(split) if all_domains or each.held_out]
+    pool = [each for each in load_samples(split) if all_domains or each.held_out]
     count = min(PAGES, len(pool))
     return [pool[n * len(pool) // count] for n in range(count)]
 
@@ -255,7 +255,7 @@ async def main(samples: list[Sample], contenders: list[Contender], questions: Pa
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("split")
-    parser.add_argument("questions", type=Path)
+    parser.add_argument("questions", type=lambda name: data_folder("questions.json", given=name))
     parser.add_argument("--all-domains", action="store_true", help="also take pages of the domains that were tuned on")
     parser.add_argument("--quick", action="store_true", help="leave out mcp-server-fetch, which takes minutes")
     given = parser.parse_args()

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 from statistics import mean
 
 import lxml.html
-from common import Sample, load_wcxb, print_table, recall_and_f1
+from common import Sample, load_samples, print_table, recall_and_f1
 from markdownify import markdownify
 
 from searxng_mcp import SITES, Failure, Tools, page_url, reads_as_public
@@ -70,7 +70,7 @@ async def main(samples: list[Sample]) -> None:
 
 
 if __name__ == "__main__":
-    everything = [sample for sample in load_wcxb(sys.argv[1]) if sample.url]
+    everything = [sample for sample in load_samples() if sample.url]
     print(f"{mean(reads_as_public(page_url(each.url)) for each in everything):.1%} of all URLs read as public")
     ordinary = [each for each in everything if not any(site.match(page_url(each.url)) for site in SITES)]
     asyncio.run(main([each for each in ordinary if each.held_out != ("--tuning" in sys.argv)]))
