@@ -1608,7 +1608,7 @@ class Embedded(Instance):
     async def attach_or_launch(self) -> None:
         """Find a running instance, or start one. A stale copy runs at once, while another process renews it."""
         try:
-            self.settings_file()
+            self.settings_file()  # a wrong path fails here, before anything is downloaded
             self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
             async with file_lock(self.home / "start.lock"):
                 copy = self.newest_copy()
@@ -2119,7 +2119,7 @@ class Reader:
         return page
 
     async def with_full_page(self, page: Page, full_page: Page, request: ReadRequest) -> Page:
-        # The site showed us less than it showed the reader.
+        # A doubted or much shorter full page is a stand-in, and proves nothing about what is absent.
         if full_page.doubt or len(full_page.document.text) < len(page.document.text) / 2:
             return page
         if not request.needle or await self.workers.view(full_page, partial(lacks_what_is_sought, full_page, request)):
@@ -2462,7 +2462,7 @@ class Listing:
     def passages(self, budget: int) -> dict[Document, str]:
         """The text for each page.
 
-        All passages compete, and the queries take turns. With no match, the pages' starts.
+        All passages compete, and the queries take turns. If none matches, each page shows its start.
         """
         passages = passages_in(self.scopes)
         turns = zip_longest(*(rank_passages(query, passages) for query in self.queries))
