@@ -72,7 +72,7 @@ from collections.abc import (
     Sequence,
 )
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime, timedelta
 from email.utils import mktime_tz, parsedate_tz
@@ -192,6 +192,13 @@ def replace_surrogates(text: str) -> str:
     return text.encode("utf-8", "replace").decode()
 
 
+def computed_once(compute: Callable[..., T]) -> cached_property[T]:
+    """A cached property without Python 3.11's shared lock, with which one large page makes all others wait."""
+    attribute = cached_property(compute)
+    attribute.lock = nullcontext()  # type: ignore[attr-defined]
+    return attribute
+
+
 def word_set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
@@ -208,8 +215,6 @@ def leading_integer(value: str | None, default: int) -> int:
 
 
 def one_line(text: str) -> str:
-    if text.replace("\0", "").isprintable() and "  " not in text:  # most text is one line already
-        return text.strip()
     return " ".join(INVISIBLE.sub("", text).split())
 
 
@@ -900,7 +905,7 @@ class Tool:
     def about(self) -> str:
         return self.summary or one_line(self.kind.__doc__)
 
-    @cached_property
+    @computed_once
     def signature(self) -> inspect.Signature:
         hints = get_type_hints(self.kind)
         parameters = inspect.signature(self.kind).parameters.values()
@@ -908,7 +913,7 @@ class Tool:
             [each.replace(annotation=hints[each.name]) for each in parameters], return_annotation=str
         )
 
-    @cached_property
+    @computed_once
     def parameters(self) -> dict[str, Parameter]:
         hints = get_type_hints(self.kind, include_extras=True)
         return {name: get_args(hints[name])[1] for name in self.signature.parameters}
@@ -2404,11 +2409,11 @@ class Listing:
     outcomes: Mapping[int, Page | Failure]  # the reads, by the index of their hit
     form: MarkdownFormat
 
-    @cached_property
+    @computed_once
     def scopes(self) -> list[Part]:
         return [page.document.unlinked.whole() for page in successes(self.outcomes).values()]
 
-    @cached_property
+    @computed_once
     def queries(self) -> list[str]:
         return [SEARCH_OPERATOR.sub("", query) for query in self.request.queries]
 
@@ -3286,7 +3291,7 @@ class Hit:
     score: float | None
     details: Mapping[str, str]
 
-    @cached_property
+    @computed_once
     def identity(self) -> Hashable:
         """A key that is the same for copies of one result."""
         if not self.url:
@@ -3765,7 +3770,7 @@ class Web:
         # Pages share one limit and each service has its own, so that one that hangs cannot starve the rest.
         self.slots: dict[bytes, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, config.max_parallel))
 
-    @cached_property
+    @computed_once
     def tls(self) -> ssl.SSLContext:
         try:
             if self.config.ca_file:
@@ -4912,7 +4917,7 @@ class Document:
     anchors: Mapping[str, int] = field(default_factory=dict)
     entries: Sequence[Section] = ()
 
-    @cached_property
+    @computed_once
     def fences(self) -> list[Fence]:
         fences = []
         opening = None
@@ -4927,7 +4932,7 @@ class Document:
             fences.append(fence_from(opening, len(self.text) + 1))
         return fences
 
-    @cached_property
+    @computed_once
     def headings(self) -> list[Section]:
         headings: list[Section] = []
         parent = None
@@ -4949,10 +4954,7 @@ class Document:
         return [(line.start(), heading_level(line), heading_title(line)) for line in marked]
 
     def numbered_headings(self) -> list[tuple[int, int, str]]:
-        """The offset, level and title of preformatted lines like "5.2.
-
-        Ping". With no subsection, they are only a list.
-        """
+        """The offset, level and title of preformatted lines like "5.2 Ping". With no subsection, they are a list."""
         lines = [line for line in NUMBERED_HEADING.finditer(self.text) if self.is_preformatted(line.start("title"))]
         if not any(line["subsection"] for line in lines):
             return []
@@ -4961,7 +4963,7 @@ class Document:
     def is_preformatted(self, offset: int) -> bool:
         return not self.is_markdown or bool(self.fence_at(offset))
 
-    @cached_property
+    @computed_once
     def bare_terms(self) -> list[Section]:
         """Definitions under a plain or bold line. Such a line is a term if an anchor or a table's row has its name."""
         names = {*self.anchors, *(entry.title for entry in self.entries)}
@@ -4969,17 +4971,17 @@ class Document:
         ends = sorted([*map(re.Match.start, lines), *map(start_of, self.headings), len(self.text)])
         return [Section(line["name"], line.start(), ends[bisect_right(ends, line.start())]) for line in lines]
 
-    @cached_property
+    @computed_once
     def line_starts(self) -> list[int]:
         """The offset of each line, and at the end the length of the text."""
         lines = io.StringIO(self.text, newline="")
         return list(accumulate(map(len, lines), initial=0))
 
-    @cached_property
+    @computed_once
     def tables(self) -> list[Match]:
         return list(PIPE_TABLE.finditer(self.text))
 
-    @cached_property
+    @computed_once
     def unlinked(self) -> Document:
         return replace(self, text=self.rewritten(INLINE_MARKUP, mask_link))
 
@@ -5036,7 +5038,7 @@ class Document:
         """Whether there is only one line, like a heading with no text."""
         return "\n" not in self.text[start:end].strip()
 
-    @cached_property
+    @computed_once
     def passages(self) -> dict[Span, str]:
         """The searchable text of each passage, by its span. No passage runs across a heading or a term."""
         starts = {section.start for section in chain(self.headings, self.entries)}
@@ -5046,7 +5048,7 @@ class Document:
                 passages[part.start, part.end] = part.searchable()
         return passages
 
-    @cached_property
+    @computed_once
     def unit_starts(self) -> list[int]:
         """The offsets of the paragraphs that begin a new thought, and the length of the text."""
         starts = [0]
@@ -5498,7 +5500,7 @@ class Download:
             # Markup that could be read as ASCII is not UTF-16.
             yield from (name for name in names if "utf-16" not in name)
 
-    @cached_property
+    @computed_once
     def charset(self) -> str:
         return next(filter(None, self.charsets()), "")
 

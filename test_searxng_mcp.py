@@ -20,6 +20,7 @@ import subprocess
 import symtable
 import sys
 import tarfile
+import threading
 import time
 import tracemalloc
 from collections import Counter
@@ -2418,6 +2419,23 @@ async def test_wait_is_for_the_host_that_asked_and_not_the_one_that_redirected(w
     await call.error("read_url", url="http://site.example/a")
     await call.ok("read_url", url="http://site.example/b")
     assert "not asked" in await call.error("read_url", url="http://busy.example/b")
+
+
+async def test_work_on_one_document_does_not_make_another_wait(monkeypatch):
+    began, may_end = threading.Event(), threading.Event()
+
+    def slow_for_the_large_one(document):
+        if document.text == "large":
+            began.set()
+            assert may_end.wait(5)
+        return []
+
+    monkeypatch.setattr(searxng_mcp.Document, "marked_headings", slow_for_the_large_one)
+    large = asyncio.create_task(asyncio.to_thread(getattr, searxng_mcp.Document("large"), "headings"))
+    await asyncio.to_thread(began.wait, 5)
+    assert searxng_mcp.Document("small").headings == []
+    may_end.set()
+    assert await large == []
 
 
 async def test_hanging_host_gets_six_connections_and_others_go_on(world, call):

@@ -32,7 +32,7 @@ HOSTS = 500  # since only a few reads at a time go to one
 FAULT_SHARE = 0.2
 FAULTS = [hang, drip, reset, b"\x00garbage\r\n\r\n"]
 THROTTLED_SHARE = 0.002  # any more, and the outside readers would rest all the time
-CLEAR_CAUSES = ("no answer within", "broke off", "HTTP 429", "limiter")
+CLEAR_CAUSES = ("no answer within", "conversion was not done", "broke off", "HTTP 429", "limiter")
 SOUND = "http://site.example/sound"
 missed: list[str] = []
 
@@ -205,7 +205,7 @@ async def bad_conversions(server: Server, tally: Counter[str]) -> None:
         await asyncio.wait([killed], timeout=0.2)
     others = await asyncio.gather(*(server.read(local_url(name, 1)) for name in ("hungry.pdf", "slow.pdf")))
     for ok, text in [killed.result(), *others]:
-        cause = re.search("too much memory, or crashed|no answer within", text)
+        cause = re.search("too much memory, or crashed|conversion was not done", text)
         tally[f"PDF: {cause[0]}" if cause and not ok else "wrong"] += 1
 
 
