@@ -1662,7 +1662,8 @@ class Embedded(Instance):
             if proof.body == hmac.digest(key.encode(), challenge.encode(), "sha256"):
                 if url != self.url:
                     self.let_go()
-                self.url, self.headers["Sharing-Key"] = URL(url), key
+                self.url = URL(url)
+                self.headers["Sharing-Key"] = key
                 return True
         return False
 
@@ -1680,7 +1681,8 @@ class Embedded(Instance):
         command = [python_of(copy), "-c", SEARXNG_PROGRAM, str(self.config.cache_seconds)]
         self.child = ChildProcess(*command, cwd=copy, env=environ, stderr=subprocess.STDOUT)
         port = await anyio.to_thread.run_sync(announced_port, self.child, abandon_on_cancel=True)
-        self.url, self.headers["Sharing-Key"] = URL(f"http://127.0.0.1:{port}/"), key
+        self.url = URL(f"http://127.0.0.1:{port}/")
+        self.headers["Sharing-Key"] = key
         self.address_file(copy).write_text(f"{self.url} {key}")
 
     async def install_head_or_tested(self) -> Path:
@@ -2585,9 +2587,11 @@ async def answer_call(app: App, name: str, given: Arguments, context: Any) -> Re
 
 
 def log_call(name: str, outcome: Reply | Failure | None, elapsed_seconds: float) -> None:
-    readers, result = "", "error" if outcome else "cancelled"
+    readers = ""
+    result = "error" if outcome else "cancelled"
     if isinstance(outcome, Reply):
-        readers, result = ",".join(sorted({page.reader for page in outcome.pages})), "ok"
+        readers = ",".join(sorted({page.reader for page in outcome.pages}))
+        result = "ok"
     log.info("tool=%s reader=%s ms=%.0f outcome=%s", name, readers or "-", 1000 * elapsed_seconds, result)
 
 
@@ -4321,7 +4325,7 @@ SYMBOLIC_NAME = re.compile(r"-|\W*$|\w+[+#]")  # -S is not -s, and C++ is not C
 
 def title_tests(name: str) -> Iterator[Callable[[str], object]]:
     is_symbolic = SYMBOLIC_NAME.match(name)
-    escaped = re.escape(name.removesuffix("()"))
+    escaped = re.escape(name)
     for pattern in EXACT_TITLES if is_symbolic else EXACT_TITLES + LOOSE_TITLES:
         yield re.compile(pattern.format(name=escaped)).match
     if is_symbolic:
@@ -4336,10 +4340,12 @@ def title_tests(name: str) -> Iterator[Callable[[str], object]]:
 
 def matching_sections(document: Document, sections: list[Section], name: str) -> list[Section]:
     """The section that has the name as its id, and those that pass the strictest test that any passes."""
-    name = without_links(name).lstrip("# ").strip("`*…")
+    name = without_links(name).lstrip("# ").strip("`*…").removesuffix("()")
     found = [each for each in sections if each.start == document.anchors.get(name)]
     for test in title_tests(name):
         if titled := [each for each in sections if test(each.title)]:
+            if not titled[0].level:  # an index has groupby(), and the definition is itertools.groupby(...)
+                found += [each for each in sections if f".{name}(" in each.title]
             found += titled
             break
     return list({each.start: each for each in found}.values())
@@ -4352,7 +4358,8 @@ def find_sections(document: Document, name: str) -> list[Section]:
     sections = [*document.headings, *terms, *document.entries]
     *parents, last = name.split(" > ")
     if any(each.title == name for each in sections):
-        parents, last = [], name
+        parents = []
+        last = name
     for title in parents[-3:]:
         for parent in matching_sections(document, sections, title)[:1]:
             sections = [each for each in sections if parent.start < each.start < parent.end]
@@ -4447,7 +4454,8 @@ def select_paragraphs(part: Part, paragraph_range: str) -> Part:
 
 def select_part(document: Document, request: ReadRequest) -> tuple[Part, str]:
     """The part of the page that the request is about, and a line that says which it is."""
-    part, note = document.whole(), ""
+    part = document.whole()
+    note = ""
     if request.section:
         part, note = select_section(document, request)
     elif request.fragment:
@@ -4489,7 +4497,7 @@ def section_list(label: str, headings: list[Section], budget: int) -> str:
     frame = f"\n[{label}, for section=: {{}}]"
     by_level = sorted(headings, key=attrgetter("level"))
     shown = first_that_fit(
-        by_level, min(budget, SECTION_LIST_CHARS) - len(frame), lambda heading: len(heading.title) + 2
+        by_level, min(budget, SECTION_LIST_CHARS) - len(frame), lambda heading: spaced_size(heading.title)
     )
     titles = [heading.title for heading in sorted(shown, key=start_of)]
     if len(shown) < len(headings):
@@ -4738,7 +4746,8 @@ def show_page(page: Page, request: ReadRequest, budget: int, frame: str = "{}") 
         place = "this part of the page"
     elif page.has_more and not page.in_full:
         place = "the main content"
-    absent, beside = [], ""
+    absent = []
+    beside = ""
     if request.query and not request.needle:
         absent = absent_words(request.query, [part])
     if page.in_full and absent:
@@ -4936,7 +4945,8 @@ class Document:
     def headings(self) -> list[Section]:
         headings: list[Section] = []
         parent = None
-        marked, numbered = self.marked_headings(), self.numbered_headings()
+        marked = self.marked_headings()
+        numbered = self.numbered_headings()
         if len(numbered) <= max(len(marked), 2):  # then they are more likely figures in a program's output
             numbered = []
         for start, level, title in sorted(marked + numbered):
@@ -5099,7 +5109,8 @@ class Part:
 
     def cut(self, budget: int) -> Part:
         """As much of its beginning as fits, ending between blocks, or else lines, sentences or words."""
-        document, start = self.document, self.start
+        document = self.document
+        start = self.start
         if document.reach(start, budget) >= self.end and len(self.text()) <= budget:
             return self
         if fence := document.fence_at(start):
@@ -5466,8 +5477,7 @@ class Page:
         names += [entry.title for entry in document.entries]
         copies = [document.text] * 3
         landmarks = document.text.count("\n") + len(names)
-        source_bytes = len(self.html.body) if self.html else 0
-        return sum(map(sys.getsizeof, names + copies)) + 200 * landmarks + source_bytes
+        return sum(map(sys.getsizeof, names + copies)) + 200 * landmarks + (len(self.html.body) if self.html else 0)
 
 
 def with_warning(page: Page, warning: str) -> Page:
@@ -5510,7 +5520,7 @@ class Download:
     def page(self, document: Document, facts: Facts, **more: Any) -> Page:
         """Make the page. If it states no title, it gets its first heading, or else its file's name."""
         if not facts.title:
-            titles = (heading.title for heading in document.headings)
+            titles = (heading.title for heading in document.headings if document.is_markdown)
             facts = replace(facts, title=next(titles, self.file_name))
         page = Page(self.url, self.reader, document, facts, **more)
         if facts.is_paid and len(document.text) < MAX_PAYWALL_TEASER_CHARS:
@@ -5761,11 +5771,7 @@ def is_bare_link(line: str) -> bool:
     """Whether a line has links, and no words beside them. A table's row is data."""
     if "](" not in line or line.startswith("|"):
         return False
-    return not re.search(r"[^\W\d_]", INLINE_MARKUP.sub(without_label, line))
-
-
-def without_label(match: Match) -> str:
-    return "" if match["opening"] else match[0]
+    return not re.search(r"[^\W\d_]", INLINE_MARKUP.sub(lambda markup: "" if markup["opening"] else markup[0], line))
 
 
 def is_no_text(line: str) -> bool:
@@ -5924,7 +5930,8 @@ def document_with_anchors(markdown: str) -> Document:
     """Make a document whose anchors are the empty <a name> elements in its Markdown, which are removed."""
     marked = Document(markdown).rewritten(EMPTY_ANCHOR, lambda match: f"{FILLER}{match['name']}{FILLER}")
     pieces = marked.split(FILLER)
-    texts, names = pieces[::2], pieces[1::2]
+    texts = pieces[::2]
+    names = pieces[1::2]
     anchors = dict(zip(names, accumulate(map(len, texts)), strict=False))
     return Document("".join(texts), anchors=anchors)
 
@@ -6063,7 +6070,8 @@ RENDERED_FORMATS: dict[str, Converter] = {
 
 def converter_for(download: Download) -> Converter:
     """Choose a converter by how the download begins, and only then by its content type, which is often wrong."""
-    label, start = download.content_type, download.text(2000)
+    label = download.content_type
+    start = download.text(2000)
     if start.lstrip().startswith("%PDF-") or ("pdf" in label and "%PDF-" in start):
         return pdf_page
     if download.body.startswith(DOCUMENT_START):
@@ -6458,8 +6466,7 @@ class Node:
         lost_size = self.size - size
         lost_prose = self.prose - prose
         for each in self.lineage() if lost_size or lost_prose else ():
-            if lost_prose > each.prose:  # a link does not count its text as prose
-                lost_prose = each.prose
+            lost_prose = min(lost_prose, each.prose)  # a link does not count its text as prose
             each.size -= lost_size
             each.prose -= lost_prose
             each.known_text = None

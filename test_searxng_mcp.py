@@ -2930,6 +2930,19 @@ async def test_section_is_the_definition_and_not_the_row_of_an_index(world, call
     assert (await call.ok("read_url", url="http://site.example/", section="size")).endswith("the size.\n\nExample")
 
 
+@cases(("row", "name"), [("rise()", "rise"), ("rise()", "rise()"), ("rise", "rise")])
+async def test_section_is_the_qualified_definition_and_not_the_row_of_an_index(world, call, row, name):
+    index = f"<table><tr><td>{row}<td>See below<tr><td>fall<td>See below</table>"
+    world.site.serve("/", f"<h1>Tides</h1>{index}<p>{PROSE}</p><h2>tides.rise(port)</h2><p>Gives metres.")
+    assert (await call.ok("read_url", url="http://site.example/", section=name)).endswith("Gives metres.")
+    assert (await call.ok("read_url", url="http://site.example/", section="fall")).endswith("See below |")
+
+
+async def test_text_file_is_titled_by_its_name_and_not_by_its_first_section(world, call):
+    world.site.serve("/rfc1.txt", RFC, kind="text/plain")
+    assert (await call.ok("read_url", url="http://site.example/rfc1.txt")).startswith("Title: rfc1.txt\n")
+
+
 async def test_link_to_a_section_passes_over_its_line_of_navigation(world, call):
     steps = '<div class="header"><p>Up: <a href="#Top" accesskey="u" rel="up">Top</a></div>'
     world.site.serve("/", f'{ARTICLE}<div id="Neap">{steps}<h2>Small tides</h2><p>Text.</div>')
