@@ -1279,6 +1279,7 @@ def judge_results(results: Results, request: SearchRequest, catalog: Catalog) ->
     chosen = catalog.chosen(request)
     asked = [engine for engine in chosen if not lacking_feature(engine, request)]
     notes = [*results.notes, *skipping_notes(chosen, request)]
+    # Results that come with a note are from the embedded instance's second try, which has asked the spares already.
     if spares := not results.notes and catalog.spare_engines(request, results):
         notes.append(f"Other engines may work: engines={spares}.")
     if is_outage(results, asked):
@@ -1290,8 +1291,8 @@ def judge_results(results: Results, request: SearchRequest, catalog: Catalog) ->
         notes.append("The site: filter removed every result.")
     limits = date_limits(request)
     hits = [hit for hit in on_site if is_timely(hit, *limits)]
-    if len(hits) < len(on_site):
-        notes.append(f"Left out, as dated outside the time asked for: {len(on_site) - len(hits)} of the results.")
+    if untimely := len(on_site) - len(hits):
+        notes.append(f"Left out, as dated outside the time asked for: {untimely} of the results.")
     if not results.hits and not chosen and (request.time_range or request.page > 1):
         notes.append("The engines may lack time_range or page; try without.")
     has_pages = not chosen or any(engine.has_pages for engine in asked)
@@ -2203,7 +2204,7 @@ class Reader:
         A doubted page is a last resort, and the local reader goes next.
         """
         main: Page | None = self.cache.store.get((task.url, False, ""))
-        if task.full_page and main and main.html:
+        if task.full_page and main and main.html:  # the HTML is at hand, so no source is asked
             return await task.convert(replace(main.html, full_page=True))
         limit = min(self.config.read_timeout_seconds, MAX_CALL_SECONDS - 3)
         head_start = min(self.config.head_start_seconds, limit / 6)
@@ -2224,7 +2225,7 @@ class Reader:
                 doubted.append(page)
                 waiting.sort(key=attrgetter("is_outside"))
                 raise Failure(page.doubt)
-            if source.name == LOCAL.name and (doubted or waiting) and may_be_shell(page, request, doubted):
+            if source.read is read_locally and (doubted or waiting) and may_be_shell(page, request, doubted):
                 doubted.append(page)
                 raise Failure("the site's own page has next to no text")
             return page
@@ -2421,14 +2422,13 @@ class Listing:
 
     def notes(self, remarks: list[str]) -> list[str]:
         notes = [*remarks, *self.results.notes]
-        words = list(query_words(" ".join(self.queries)))
+        question = " ".join(self.queries)
+        words = list(query_words(question))
         summaries = (folded(f"{hit.title} {hit.snippet} {hit.url}") for hit in self.results.hits)
         if words and self.results.hits and not shares_a_word(words, summaries):
             notes.append("No result's title, snippet or URL shares a word with the query, so they may be unrelated.")
         if self.scopes:
-            notes += absence_notes(
-                "the main content of the pages read", absent_words(" ".join(self.queries), self.scopes)
-            )
+            notes += absence_notes("the main content of the pages read", absent_words(question, self.scopes))
         if self.results.failed:
             notes.append(f"Engines that failed: {self.results.failures()}.")
         share = self.request.max_chars // 4
@@ -2677,7 +2677,7 @@ def create_http_app(server: Server[App], http: HttpConfig) -> ASGIApp:
     inner = server.streamable_http_app(
         stateless_http=not http.sessions,
         json_response=not http.sessions,
-        # Access_refusal() checks Host and Origin.
+        # Host and Origin are checked by access_refusal().
         transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
     )
 
@@ -4571,9 +4571,8 @@ def places_of(needle: str, text: str) -> list[int]:
     if needle == needle.lower():
         # İ is the one letter whose small form is longer, which would shift the offsets.
         text = text.replace("İ", "i").lower()
-    pieces = re.split(
-        r"(\0+|(?<=\s)\s+)", text.replace("’", "'")
-    )  # the even pieces are kept, and the odd ones are passed over
+    # The even pieces are kept, and the odd ones are passed over.
+    pieces = re.split(r"(\0+|(?<=\s)\s+)", text.replace("’", "'"))
     starts = list(accumulate(map(len, pieces), initial=0))[::2]
     kept_starts = list(accumulate(map(len, pieces[::2]), initial=0))
     kept = re.sub(r"[^\S ]", " ", "".join(pieces[::2]))
@@ -5477,7 +5476,8 @@ class Page:
         names += [entry.title for entry in document.entries]
         copies = [document.text] * 3
         landmarks = document.text.count("\n") + len(names)
-        return sum(map(sys.getsizeof, names + copies)) + 200 * landmarks + (len(self.html.body) if self.html else 0)
+        source_bytes = len(self.html.body) if self.html else 0
+        return sum(map(sys.getsizeof, names + copies)) + 200 * landmarks + source_bytes
 
 
 def with_warning(page: Page, warning: str) -> Page:
